@@ -41,7 +41,8 @@ def _mask(values: Values, name: str | None) -> Array | None:
 def load(op: Op) -> Step:
     form, result, source = _pointee(op), op.results[0], op.operands[0]
     masked, other = [*op.operands, None, None][1:3]
-    zero, cost = np.zeros(1, form.held), 2.5 + 2 * form.narrow
+    zero: Array = np.zeros(1, form.held)
+    cost = 2.5 + 2 * form.narrow
 
     def step(values: Values, batch: Batch) -> None:
         pointer, mask = values[source], _mask(values, masked)
@@ -99,7 +100,7 @@ def atomic(op: Op, result_used: bool) -> Step:
             if at_once:
                 update.at(view, index, given[0])
                 continue
-            seen, turns = np.empty(len(index), form.held), _turns(index)
+            seen, turns = np.empty(len(index), old.dtype), _turns(index)
             batch.work += 4 * OP_COST * len(turns)
             batch.expect(0)
             for turn in turns:

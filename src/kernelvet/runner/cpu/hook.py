@@ -230,7 +230,7 @@ class Kernel:
         if scratch.global_scratch_size:  # a GPU launch fails here if no allocator was set
             _allocation._allocator.get()(scratch.global_scratch_size, scratch.global_scratch_align, 0)
         with self._owner.own_faults():
-            flat = [pair for item, value in zip(signature.items(), arguments) for pair in flatten(*item, value)]
+            flat = [pair for name, value in zip(signature, arguments) for pair in flatten(name, signature[name], value)]
             launch(self._owner.state, self.name, self._lowered.module, grid, flat)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.utils._device
+from triton.runtime import driver
 
 from kernelvet.runner.cpu.device import properties
 from kernelvet.runner.signals import CannotJudge
@@ -89,7 +90,10 @@ class _Finished(contextlib.nullcontext[Any]):
 
 
 def _graphs(*args: Any, **kwargs: Any) -> None:
-    raise CannotJudge("CUDA graphs need a GPU")
+    message = "CUDA graphs need a GPU"
+    if interpreter := getattr(driver._active, "state", None):
+        interpreter.gave_up = message
+    raise CannotJudge(message)
 
 
 class _Graph:

@@ -108,7 +108,7 @@ def _operation(line: str) -> Op:
     head = _HEAD.fullmatch(line)
     if head is None:
         raise cannot_run(line)
-    results = []
+    results: list[str] = []
     for result in (head[1] or "").split(","):
         name, _, count = result.strip().partition(":")
         if name:
