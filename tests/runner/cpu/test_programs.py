@@ -150,6 +150,7 @@ def copy_block(x_ptr, out_ptr):
     tl.store(out_ptr + tl.arange(0, 4), tl.load(block, boundary_check=(0,), padding_option="zero"))
 
 
+@pytest.mark.skipif(not hasattr(tl, "advance"), reason="this Triton has no block pointers")
 def test_a_block_pointer_pads_with_zeros(device):
     out = torch.ones(4, device=device)
     copy_block[(1,)](torch.arange(6.0, device=device), out)

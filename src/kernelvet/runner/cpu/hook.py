@@ -44,7 +44,7 @@ def preload() -> None:
     triton_key()
     backend = make_backend(GPUTarget("cuda", 90, 32))
     backend.hash()
-    backend.get_codegen_implementation(backend.parse_options({}))
+    backend.get_codegen_implementation(backend.parse_options({"enable_fp_fusion": True}))
     _context(backend)
 
 
