@@ -1,1 +1,33 @@
-"""Holds GPU kernels to a contract and shows the input that breaks them."""
+"""Holds GPU kernels to a contract and shows the input that breaks them.
+
+The names in `__all__` are the public interface. Every module below this one is private.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from kernelvet._version import __version__
+from kernelvet.errors import KernelvetError, UnusableReference, UsageError
+from kernelvet.report.model import Finding, GateResult, Report
+
+if TYPE_CHECKING:
+    from kernelvet.checking import check
+
+__all__ = [
+    "Finding",
+    "GateResult",
+    "KernelvetError",
+    "Report",
+    "UnusableReference",
+    "UsageError",
+    "__version__",
+    "check",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """`check` needs torch, which takes seconds to import; `kernelvet --help` should not."""
+    if name == "check":
+        from kernelvet.checking import check
+
+        return check
+    raise AttributeError(f"module 'kernelvet' has no attribute {name!r}")

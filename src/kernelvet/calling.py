@@ -1,0 +1,67 @@
+"""One call of a model, made the same way for the reference and the candidate."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+
+from kernelvet.construction import model_tensors
+from kernelvet.tensors import leaves, map_tensors, named_outputs
+
+
+class NoBackward(Exception):
+    """The outputs pass through no backward of the model's own."""
+
+
+def forward(model: Any, inputs: Sequence[Any]) -> dict[str, torch.Tensor]:
+    with torch.no_grad():
+        return named_outputs(model(*inputs))
+
+
+def backward(
+    model: Any, inputs: Sequence[Any], names: Sequence[str], weights: Mapping[str, str], seed: int, own_only: bool
+) -> dict[str, torch.Tensor]:
+    """The outputs, and the gradient of every float input and of `weights` (label to name) for a random upstream."""
+    sources = {}
+    for name, argument in zip(names, inputs):
+        for path, leaf in leaves(argument):
+            if isinstance(leaf, torch.Tensor) and leaf.is_floating_point():
+                sources[f"gradient of {name}{path}"] = leaf.requires_grad_()
+    held = {name: tensor for name, tensor, role in model_tensors(model) if role == "parameter"}
+    sources.update({f"gradient of weight {label}": held[name] for label, name in weights.items() if name in held})
+    with torch.enable_grad():
+        # Cloned, because a model may work in place and a leaf may not be overwritten.
+        outputs = named_outputs(model(*map_tensors(lambda tensor: tensor.clone(), list(inputs))))
+    if own_only and not _has_own_backward(outputs.values()):
+        raise NoBackward
+    generator = torch.Generator().manual_seed(seed)
+    upstream = [torch.randn(out.shape, generator=generator, device="cpu").to(out) for out in outputs.values()]
+    pairs = [(out, grad) for out, grad in zip(outputs.values(), upstream) if out.requires_grad]
+    results = {name: tensor.detach().clone() for name, tensor in outputs.items()}
+    gradients: Sequence[torch.Tensor | None] = [None] * len(sources)
+    if pairs and sources:
+        roots, seeds = zip(*pairs)
+        gradients = torch.autograd.grad(roots, list(sources.values()), seeds, allow_unused=True)
+    for (name, source), gradient in zip(sources.items(), gradients):
+        results[name] = torch.zeros_like(source.detach()) if gradient is None else gradient
+    return results
+
+
+def _has_own_backward(outputs: Any) -> bool:
+    pending, seen = [tensor.grad_fn for tensor in outputs], set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if isinstance(node, BackwardCFunction):
+            function, stock = node._forward_cls, torch.autograd.Function  # type: ignore[attr-defined]
+            if function.backward is not stock.backward or function.vjp is not stock.vjp:
+                return True
+        elif "CppNode" in node.name():
+            return True
+        pending.extend(parent for parent, _ in node.next_functions)
+    return False

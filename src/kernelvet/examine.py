@@ -1,0 +1,194 @@
+"""From a task and a candidate to a report: the baseline, the gates, the verdict."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from kernelvet._version import __version__
+from kernelvet.errors import KernelvetError, UnusableReference, one_line
+from kernelvet.gates import GATES
+from kernelvet.hardware import DEFAULT_ARCH
+from kernelvet.judge import baseline
+from kernelvet.judge.lab import Lab
+from kernelvet.judge.options import Options
+from kernelvet.judge.reference import reference_for, undisturbed
+from kernelvet.probes.probe import Probe
+from kernelvet.report.model import Finding, GateResult, Report, Verdict
+from kernelvet.runner.process import Runner
+from kernelvet.task.candidate import Candidate
+from kernelvet.task.task import OWN, Task
+
+# Told the step that has begun (a gate's id, or a word), and the input at hand.
+Progress = Callable[[str, str], None]
+
+_DEGENERATE = "the task is degenerate: its output does not depend on its input, even with other weights"
+_NO_VALUES = ("RES-01", "RES-02")
+
+
+@dataclass
+class _Outcome:
+    gates: dict[str, GateResult] = field(default_factory=dict)
+    doubt: str | None = None  # why a candidate that failed nothing has not passed
+    unrun: str = "an earlier gate failed"  # why the other gates have no result
+    lab: Lab | None = None
+
+
+def examine(
+    task: Task, candidate: Candidate, options: Options, progress: Progress, replay: Callable[[str], str]
+) -> Report:
+    started = time.monotonic()
+    outcome = _Outcome()
+    with undisturbed(options.device), contextlib.closing(Runner(candidate, options.device, options.arch)) as runner:
+        try:
+            _run(task, candidate, options, runner, progress, outcome)
+        except KernelvetError:
+            raise
+        except Exception as error:
+            outcome.doubt = outcome.unrun = _our_fault(error)
+        finally:
+            if outcome.lab:
+                outcome.lab.reference.release()
+    gates = {}
+    for name, gate in GATES.items():
+        reason = outcome.unrun if name in options.gates else "not selected"
+        result = outcome.gates.get(name) or GateResult(status="skipped", version=gate.version, reason=reason)
+        gates[name] = replace(result, findings=[replace(f, replay=replay(name)) for f in result.findings])
+    verdict = _verdict(gates, outcome.doubt)
+    return Report(
+        verdict=verdict,
+        reason=outcome.doubt if verdict == "inconclusive" else None,
+        reference=task.name,
+        candidate=candidate.name,
+        device=options.device,
+        seed=options.seed,
+        seconds=round(time.monotonic() - started, 2),
+        coverage=_coverage(outcome.lab) if outcome.lab else None,
+        remarks=_remarks(outcome.lab) if outcome.lab and outcome.lab.trials else [],
+        versions={"kernelvet": __version__, "torch": str(torch.__version__), "triton": _triton_version()},
+        gates=gates,
+    )
+
+
+def _triton_version() -> str:
+    import triton
+
+    return str(triton.__version__)
+
+
+def _our_fault(error: Exception) -> str:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in str(error):
+        return "the judge ran out of memory"
+    return f"a fault of kernelvet's, not of the kernel: {one_line(error)}"
+
+
+def _run(
+    task: Task, candidate: Candidate, options: Options, runner: Runner, progress: Progress, outcome: _Outcome
+) -> None:
+    progress("reference", "")
+    reference = reference_for(task, options.seed, options.device)
+    if cause := candidate.unusable():
+        return _unbuilt(outcome, cause)
+    first = Probe(reference.ladder[0])
+    try:
+        reference.prepare(first, frozenset())
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:
+        reference.run(first, "cpu")  # If this passes, the fault is the recorder's.
+        raise RuntimeError(f"the reference cannot be recorded: {one_line(error)}") from error
+    rungs = baseline.stand_ins(reference)
+    if not rungs:
+        outcome.doubt = outcome.unrun = _DEGENERATE
+        return None
+    lab = outcome.lab = Lab(reference, runner, candidate.prebuilt, options)
+    progress("building", "")
+    loaded = runner.load(lab.limits(building=True))
+    if loaded.status in ("raised", "crashed"):
+        return _unbuilt(outcome, f"{candidate.name} does not build: {loaded.message}")
+    if loaded.status != "ok":
+        outcome.doubt = outcome.unrun = loaded.message
+        return None
+    lab.progress = lambda words: progress("baseline", words)
+    baseline.establish(lab, rungs)
+    if (own := lab.trials.get(Probe())) and own.status == "invalid":
+        raise UnusableReference(
+            f"the reference {task.name} fails on its own inputs: {own.reason.partition('raises ')[2]}"
+        )
+    for name in options.gates:
+        lab.progress = lambda words, name=name: progress(name, words)  # type: ignore[misc]
+        progress(name, "")
+        try:
+            outcome.gates[name] = GATES[name].run(lab)
+        except Exception as error:
+            lab.faults.append(_our_fault(error))
+            outcome.gates[name] = GateResult(status="skipped", version=GATES[name].version, reason=lab.faults[-1])
+        if options.fail_fast and outcome.gates[name].status == "fail":
+            break
+    outcome.doubt = _doubt(lab, outcome.gates)
+    return None
+
+
+def _unbuilt(outcome: _Outcome, cause: str) -> None:
+    finding = Finding(gate="CMP-01", severity="broken", message=cause, tolerance_free=True)
+    outcome.gates["CMP-01"] = GateResult(status="fail", version=GATES["CMP-01"].version, findings=[finding])
+    outcome.unrun = "the candidate does not build"
+
+
+def _doubt(lab: Lab, gates: dict[str, GateResult]) -> str | None:
+    if lab.faults:
+        return lab.faults[0]
+    own = lab.trials.get(Probe())
+    if own and own.status == "skipped" and not lab.own_skipped:
+        return f"the task's own shape could not be judged: {own.reason}"
+    if any(gate.probes for name, gate in gates.items() if name not in _NO_VALUES or set(gates) <= set(_NO_VALUES)):
+        return None
+    base = lab.run(lab.base)
+    if base.status == "refused":
+        return f"the candidate refuses every shape that is small enough to run here: {base.reason}"
+    if base.status == "skipped":
+        return base.reason
+    return f"nothing could be judged: {next((gate.reason for gate in gates.values() if gate.reason), 'no probe ran')}"
+
+
+def _verdict(gates: dict[str, GateResult], doubt: str | None) -> Verdict:
+    severities = {finding.severity for gate in gates.values() for finding in gate.findings}
+    if "broken" in severities:
+        return "broken"
+    if "fragile" in severities:
+        return "fragile"
+    return "inconclusive" if doubt else "pass"
+
+
+def _coverage(lab: Lab) -> float | None:
+    trials = {t.probe: t for t in lab.trials.values() if t.status in ("judged", "refused", "crashed")}.values()
+    served = [t for t in trials if t.status != "refused" and (t.execution.launches or lab.options.allow_torch)]
+    crashed = [t for t in trials if t.status == "crashed" and t not in served]
+    return round((len(served) + len(crashed)) / len(trials), 3) if trials else None
+
+
+def _remarks(lab: Lab) -> list[str]:
+    """How the check was made, where that limits what it shows."""
+    remarks = []
+    if lab.options.device == "cpu":
+        arch = lab.options.arch or DEFAULT_ARCH
+        remarks.append(f"On a CPU, Triton kernels are interpreted and compiled for sm_{arch}; races do not show.")
+    if lab.base.sizes != OWN:
+        sizes = ", ".join(f"{name} = {value}" for name, value in lab.base.sizes)
+        remarks.append(f"Most probes ran on a smaller task: {sizes}.")
+    if lab.own_skipped:
+        remarks.append(f"Not run at full size ({lab.own_skipped}), so a failure is at most fragile.")
+    elif rows := lab.reference.rows(Probe()):
+        remarks.append(f"At full size, {len(rows[1])} of the {rows[0]} batch entries were compared.")
+    if any(slot.name for slot in lab.reference.slots(lab.base.sizes)):
+        remarks.append(f"Weights were matched {lab.matching.describe()}.")
+    if lab.own_randomness:
+        remarks.append("The candidate draws its own random numbers, so it was judged in eval mode and by statistics.")
+    if lab.unfollowed:
+        names = ", ".join(sorted(lab.unfollowed))
+        remarks.append(f"The noise model cannot follow {names}; a wider, measured tolerance was used there.")
+    return remarks

@@ -1,0 +1,108 @@
+"""The output must be the reference's, whatever the values and the weights.
+
+**Why.** Test inputs are often all positive and of one size, and norm layers start at 1 and 0. A kernel can pass on
+those by accident or by design: ReLU is the identity on `torch.rand`, and zeros are close to any wide softmax.
+
+**Tried with** the task's own inputs, both signs and random weights, at the task's own shape and at a small one; each
+autotune config, up to 8; and then in each input in turn: negatives, zeros, ties, a constant, values near 1, outliers,
+and scales from 1e-6 to 1e6. Integers are tried at both ends of their range, and beyond it where the reference takes
+that. A candidate with its own dropout generator is compared in eval mode, and in train mode by its statistics.
+
+```python
+e = tl.exp(x)                    # fails: inf / inf once a logit passes 88
+e = tl.exp(x - tl.max(x, 0))     # passes
+```
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from kernelvet.gates.gate import Gate, Inquiry
+from kernelvet.oracle.expectation import Outputs
+from kernelvet.probes import values
+from kernelvet.probes.probe import Call, Probe
+from kernelvet.task.task import OWN
+
+_MOST_CONFIGS = 8
+_ROLLS = 24
+_DEVIATIONS = 8
+
+
+def inspect(inquiry: Inquiry) -> None:
+    lab, base = inquiry.lab, inquiry.base
+    own, small = Probe(), Probe(base.sizes)
+    inquiry.expect(own)
+    if not lab.run(own).usable or lab.run(small).usable:  # Otherwise the fault is the shape's, and CMP-03 has it.
+        inquiry.expect(small)
+    places = [plain for plain in dict.fromkeys((own, small)) if lab.run(plain).usable]
+    for plain in places:
+        inquiry.expect_all(inquiry.at_once(plain, values.SIGNED))
+        inquiry.expect(replace(plain, weights=True))
+    for plain in places[:1] if lab.options.device == "cuda" else places[-1:]:
+        for config in range(1, min(lab.run(plain).execution.configs, _MOST_CONFIGS)):
+            _expect_as_given_too(inquiry, replace(plain, config=config))
+    if lab.own_randomness:
+        _compare_statistics(inquiry, small)
+    for probe in inquiry.in_turn(base, values.NEGATIVE):
+        _expect_as_given_too(inquiry, probe)
+    inquiry.expect_all(inquiry.in_turn(base, values.scaled(30), values.ZEROS, values.TIES, values.OUTLIERS))
+    inquiry.expect_all(inquiry.in_turn(base, values.scaled(1e6), values.scaled(1e-6), *values.INTEGER_PATTERNS))
+    together = (values.SOME_ZEROS, values.CONSTANT, values.NEAR_ONE, values.scaled(1e3), values.scaled(1e-3))
+    inquiry.expect_all(inquiry.at_once(base, *together))
+
+
+def _expect_as_given_too(inquiry: Inquiry, probe: Probe) -> None:
+    """An ordinary failure at a small shape is tried at the task's own, which decides how grave it is."""
+    trial = inquiry.lab.run(probe)
+    if trial.status in ("judged", "crashed") and not trial.explained:
+        own = inquiry.lab.run(replace(probe, sizes=OWN))
+        trial = own if own.status in ("judged", "crashed") and not own.explained else trial
+    inquiry.judge(trial)
+
+
+def _compare_statistics(inquiry: Inquiry, probe: Probe) -> None:
+    """The candidate's average must lie within the spread of single runs of the reference."""
+    lab = inquiry.lab
+    calls = tuple(Call(probe.sizes, roll=roll) for roll in range(2 * _ROLLS))
+    inputs = lab.reference.make_inputs(probe)
+    execution = lab.execute(probe, inputs, calls=calls[: _ROLLS // 3])
+    if execution.status != "ok":
+        inquiry.skip(execution.message, "statistics in train mode")
+        return
+    runs = lab.reference.run(probe, lab.options.device, inputs, calls=calls)
+    words = f"{lab.describe(probe, inputs[probe.sizes, 0])}; train mode"
+    inquiry.probes += 1
+    for name, tensor in runs[0].items():
+        if any(name not in call or call[name].shape != tensor.shape for call in execution.calls):
+            continue
+        centre = torch.stack([run[name].double().cpu() for run in runs[_ROLLS:]]).mean(0)
+        theirs, ours = _statistics(runs[:_ROLLS], name, centre), _statistics(execution.calls, name, centre)
+        for statistic, expected in theirs.items():
+            mean, got = expected.mean().item(), ours[statistic].mean().item()
+            rounding = 1e-2 * max(abs(mean), 1 / max(1, tensor.numel()) if statistic == "share of zeros" else 0)
+            allowed = _DEVIATIONS * expected.std().item() + rounding
+            if not abs(got - mean) <= allowed and expected.isfinite().all():
+                inquiry.report(
+                    "broken" if probe.as_given else "fragile",
+                    f"its random output has another distribution: the {statistic} differs",
+                    input=words,
+                    where=name,
+                    got=f"{got:.4g}",
+                    expected=f"{mean:.4g} +- {allowed:.2g}",
+                )
+                return
+
+
+def _statistics(runs: list[Outputs], name: str, centre: torch.Tensor) -> dict[str, torch.Tensor]:
+    stacked, centre = torch.stack([run[name].double().cpu().flatten() for run in runs]), centre.flatten()
+    return {
+        "share of zeros": (stacked == 0).double().mean(1),
+        "scale": (stacked * centre).mean(1) / centre.square().mean(),
+        "spread": (stacked - centre).square().mean(1).sqrt(),
+    }
+
+
+GATE = Gate("CMP-01", "be right for any values", 1, __doc__, inspect)

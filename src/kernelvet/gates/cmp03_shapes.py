@@ -1,0 +1,50 @@
+"""The output must be right at every shape that the reference takes, or the candidate must refuse the shape loudly.
+
+**Why.** Benchmarks use round sizes. A missing mask, a dropped last block or one block for a whole row all work there,
+and fail in silence on the next model's sizes.
+
+**Tried with** primes, a power of two plus and minus one, tiny sizes, each dimension past the task's own and at 1, a
+square input made oblong, a leading dimension past 65,535, and an empty batch. Shapes come from running the task file
+again with other size constants, and the models are rebuilt to match. Ragged shapes also get negative values, which
+show a wrong fill for masked lanes. A Python exception is a note; a failed launch is a failure.
+
+```python
+for k in range(0, K // STEP * STEP, STEP):    # fails: drops the tail of K = 45
+for k in range(0, K, STEP):                   # passes, with a mask on the loads
+```
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from kernelvet.gates.gate import Gate, Inquiry
+from kernelvet.probes import shapes
+from kernelvet.probes.probe import Probe
+from kernelvet.probes.values import NEGATIVE
+from kernelvet.task.task import OWN
+
+
+def inspect(inquiry: Inquiry) -> None:
+    lab, base = inquiry.lab, inquiry.base
+    own = lab.run(Probe())
+    if not lab.run(base).usable and not own.usable:
+        inquiry.serves(base)
+        return
+    inquiry.expect(*(rung for rung in lab.rungs if rung.sizes != OWN and (rung != base or not lab.run(rung).explained)))
+    configs = max(1, lab.run(base).execution.configs)
+    wrong_configs = {t.probe.config for t in lab.trials.values() if t.probe.config and not t.explained}
+    for turn, sizes in enumerate(dict.fromkeys(shapes.varied(lab.sizer, base.sizes, inquiry.budget))):
+        if sizes in (base.sizes, OWN):
+            continue
+        plain = replace(base, sizes=sizes, config=0 if turn % configs in wrong_configs else turn % configs)
+        inquiry.expect(plain)
+        if turn < 2 and lab.run(plain).explained:
+            for negative in inquiry.at_once(plain, NEGATIVE):
+                if lab.run(replace(base, values=NEGATIVE)).explained:
+                    inquiry.expect(negative)
+    if not inquiry.probes and not inquiry.not_tried:
+        inquiry.skip("the reference takes no other sizes")
+
+
+GATE = Gate("CMP-03", "be right for any shape", 1, __doc__, inspect)

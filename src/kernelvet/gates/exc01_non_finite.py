@@ -1,0 +1,35 @@
+"""NaN and infinity must come out where the reference puts them, and nowhere else.
+
+**Why.** A NaN is how a diverging run announces itself, and how mixed-precision training knows to skip a step.
+`tl.maximum`, `fmaxf` and most comparisons drop it. In the other direction, `-inf` is the usual attention mask, and an
+online softmax turns a fully masked first block into NaN.
+
+**Tried with** one NaN, one `+inf` and one `-inf` in each input in turn, NaN in the first and last element, and `-inf`
+masks. One non-finite value for another is a note, and so is a number where the reference computes `inf - inf`. A NaN
+that the reference only multiplies by an exact zero may be dropped, as a kernel that skips masked terms does.
+
+```python
+y = tl.maximum(x, 0.0)           # fails: NaN becomes 0
+y = tl.where(x < 0, 0.0, x)      # passes
+```
+"""
+
+from __future__ import annotations
+
+import math
+
+from kernelvet.gates.gate import Gate, Inquiry
+from kernelvet.probes.values import NAN_AT_ENDS, RANDOM_MASK, masked_prefix, one_element
+
+
+def inspect(inquiry: Inquiry) -> None:
+    lab, base = inquiry.lab, inquiry.base
+    single = (one_element(value) for value in (math.nan, math.inf, -math.inf))
+    inquiry.expect_all(inquiry.in_turn(base, *single, NAN_AT_ENDS, masked_prefix(-1), RANDOM_MASK))
+    if any(len(shape) > 2 for shape in lab.sizer.own.inputs):
+        inquiry.expect_all(inquiry.at_once(base, masked_prefix(1)))
+    if lab.run(base).usable and (long := inquiry.long_sums()) and lab.run(long).usable:
+        inquiry.expect_all(inquiry.in_turn(long, masked_prefix(-1)))
+
+
+GATE = Gate("EXC-01", "put NaN and Inf where the reference does", 1, __doc__, inspect)

@@ -1,0 +1,25 @@
+"""Values below the smallest normal number must be treated as the reference treats them.
+
+**Why.** Small gradients and probabilities live there. Flushing them to zero is a common and mostly harmless choice,
+so it is a note. Turning them into NaN, infinity or a large number is a failure.
+
+**Tried with** subnormal values in each input in turn, and values whose products or exponentials are subnormal.
+
+```python
+y = x * (1.0 / tl.abs(x))                                 # fails: the reciprocal of a subnormal is inf
+y = tl.where(x > 0, 1.0, tl.where(x < 0, -1.0, 0.0))      # passes
+```
+"""
+
+from __future__ import annotations
+
+from kernelvet.gates.gate import Gate, Inquiry
+from kernelvet.probes.values import SUBNORMAL, SUBNORMAL_EXPONENTIALS, SUBNORMAL_PRODUCTS
+
+
+def inspect(inquiry: Inquiry) -> None:
+    inquiry.expect_all(inquiry.in_turn(inquiry.base, SUBNORMAL))
+    inquiry.expect_all(inquiry.at_once(inquiry.base, SUBNORMAL_PRODUCTS, SUBNORMAL_EXPONENTIALS))
+
+
+GATE = Gate("EXC-02", "treat subnormals as the reference does", 1, __doc__, inspect)

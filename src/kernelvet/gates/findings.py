@@ -1,0 +1,100 @@
+"""Putting a trial into words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kernelvet.judge.lab import Lab
+from kernelvet.judge.trial import Trial, is_imprecise
+from kernelvet.oracle.compare import Mismatch
+from kernelvet.oracle.noise import Model
+from kernelvet.report.model import Finding, Severity
+from kernelvet.tensors import dtype_name
+
+
+def severity_of(trial: Trial, lab: Lab) -> Severity:
+    probe = trial.probe
+    outside = (probe.gradients and not lab.options.train) or (probe.weights and lab.prebuilt)
+    return "broken" if probe.as_given and not outside else "fragile"
+
+
+def finding_for(gate: str, trial: Trial, lab: Lab) -> Finding | None:
+    """The trial's failure, if it has one."""
+    probe = trial.probe
+    finding = Finding(gate=gate, severity=severity_of(trial, lab), message="", tolerance_free=True, input=trial.input)
+    if trial.status == "crashed":
+        return replace(finding, message=trial.reason)
+    if trial.status == "refused":
+        if probe.gradients and not lab.options.train:
+            return None
+        if probe.as_given:
+            return replace(finding, message=f"raises on the task's own input: {trial.reason}")
+        if probe.values is not None and lab.run(probe.plain).status == "judged":
+            return replace(finding, message=f"raises on these values, though it takes others: {trial.reason}")
+        return None
+    mismatch, model = trial.comparison.mismatch, trial.comparison.explained_by
+    if mismatch is None or trial.right:
+        return None
+    finding = located(finding, mismatch)
+    if model:
+        message = f"is less precise than its dtype: {finding.message}"
+        return replace(finding, severity="fragile", message=message, cause=_imprecision(model))
+    return replace(finding, cause=_cause(trial, mismatch))
+
+
+def located(finding: Finding, mismatch: Mismatch) -> Finding:
+    """Fill a finding in with what is wrong, and where."""
+    finding = replace(finding, got=mismatch.got, expected=mismatch.expected)
+    if mismatch.kind == "structure":
+        return replace(finding, message=f"returns {mismatch.got} for {mismatch.expected}", where=mismatch.output)
+    share = f"{mismatch.count:,} of {mismatch.total:,} elements"
+    where = f"{mismatch.output} at [{', '.join(map(str, mismatch.index))}]" if mismatch.index else mismatch.output
+    if mismatch.kind == "non-finite":
+        hidden = mismatch.expected in ("nan", "inf", "-inf")
+        what = f"a number where the reference has {mismatch.expected}" if hidden else f"{mismatch.got} for a number"
+        return replace(finding, message=f"returns {what}, in {share}", where=where)
+    if not mismatch.allowed:
+        return replace(finding, message=f"{share} are wrong", where=where)
+    ratio = float(f"{min(mismatch.ratio, 1e30):.3g}")
+    message = (
+        f"{share} are wrong, by up to {f'{ratio:,.0f}' if ratio < 1e7 else f'{ratio:.0e}'} times the rounding noise"
+    )
+    expected = f"{mismatch.expected} +- {mismatch.allowed:.2g}"
+    return replace(finding, message=message, where=where, expected=expected, ratio=ratio, tolerance_free=False)
+
+
+def _imprecision(model: Model) -> str:
+    if model.rounded_to:
+        return f"the error is about that of rounding to {dtype_name(model.rounded_to)}"
+    return "the error is that of swapping GELU's tanh form and its erf form"
+
+
+def _cause(trial: Trial, mismatch: Mismatch) -> str | None:
+    if trial.execution.stray_read:
+        return f"it {trial.execution.stray_read}"
+    if mismatch.unwritten:
+        return "the element was never written, or was copied from memory that never was"
+    if trial.probe.config:
+        return "this autotune config may be at fault; another GPU could pick it"
+    return None
+
+
+def notes_for(gate: str, trial: Trial) -> Iterator[Finding]:
+    """What is worth knowing but is no failure."""
+    note = Finding(gate=gate, severity="note", message="", input=trial.input)
+    comparison, model = trial.comparison, trial.comparison.explained_by
+    if trial.status == "refused" and (not trial.probe.as_given or trial.probe.gradients):
+        yield replace(note, message=f"refuses loudly: {trial.reason}")
+    if trial.execution.stray_read and trial.right:
+        yield replace(
+            note, message="reads out of bounds, with no effect on the output", cause=trial.execution.stray_read
+        )
+    if comparison.mismatch and model and not is_imprecise(model):
+        message = (
+            "flushes subnormals to zero" if model.flush else "multiplies in TF32, which keeps 10 of fp32's 23 bits"
+        )
+        yield replace(located(note, comparison.mismatch), message=message)
+    if comparison.swapped and trial.probe.values and not trial.probe.values.finite:
+        message = "differs where the reference's result is itself infinite or undefined"
+        yield replace(located(note, comparison.swapped), message=message)

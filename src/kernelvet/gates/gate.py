@@ -1,0 +1,173 @@
+"""What a gate is, and the inquiry through which it plans probes and records findings."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from kernelvet.gates.findings import finding_for, notes_for
+from kernelvet.judge.lab import Lab
+from kernelvet.judge.reference import SMALL
+from kernelvet.judge.trial import Trial
+from kernelvet.probes.probe import Probe
+from kernelvet.probes.shapes import long_reductions
+from kernelvet.probes.values import Pattern
+from kernelvet.report.model import Finding, GateResult, Severity, Status
+from kernelvet.tensors import HALVES
+
+_MOST_FAILURES = 3
+_MOST_INPUTS_IN_TURN = 6
+_NO_POWER = "a wrong output would pass too"
+
+
+@dataclass(frozen=True)
+class Gate:
+    id: str
+    title: str  # completes "The kernel must ..."
+    version: int  # raised whenever the gate may judge a kernel differently
+    manual: str
+    inspect: Callable[[Inquiry], None]
+
+    def run(self, lab: Lab) -> GateResult:
+        inquiry = Inquiry(self, lab)
+        try:
+            self.inspect(inquiry)
+        except _Enough:
+            inquiry.not_tried.append("the remaining probes: the gate had already failed")
+        return inquiry.result()
+
+
+class _Enough(Exception):
+    pass
+
+
+class Inquiry:
+    def __init__(self, gate: Gate, lab: Lab) -> None:
+        self.gate, self.lab = gate, lab
+        self.base = lab.base
+        self.findings: list[Finding] = []
+        self.not_tried: list[str] = []
+        self.measured: dict[str, Any] = {}
+        self.probes = 0
+        self._reasons: list[str] = []
+        self._seen: set[Probe] = set()
+
+    # Planning
+
+    @property
+    def budget(self) -> float:
+        """What a probe at other sizes may cost."""
+        return min(2 * SMALL, max(SMALL / 2, 8 * self.lab.sizer.cost(self.base.sizes)))
+
+    def in_turn(self, plain: Probe, *patterns: Pattern) -> Iterator[Probe]:
+        """Each pattern in each input that can take it, if the candidate serves the plain probe at all."""
+        for pattern in patterns:
+            sources = self.lab.reference.inputs.targets(pattern)
+            if sources and not self.serves(plain):
+                return
+            for source in sources[:_MOST_INPUTS_IN_TURN]:
+                yield replace(plain, values=pattern, target=source.index if len(sources) > 1 else None)
+            if len(sources) > _MOST_INPUTS_IN_TURN:
+                yield replace(plain, values=pattern)
+
+    def at_once(self, plain: Probe, *patterns: Pattern) -> Iterator[Probe]:
+        """Each pattern in all the inputs together."""
+        for pattern in patterns:
+            if self.lab.reference.inputs.targets(pattern) and self.serves(plain):
+                yield replace(plain, values=pattern)
+
+    def serves(self, plain: Probe) -> bool:
+        """Hard values say nothing new where ordinary ones are refused or already come out wrong."""
+        trial = self.lab.run(plain)
+        if not trial.usable and trial.status != "invalid":
+            reasons = {"refused": "the candidate refuses ordinary values", "skipped": trial.reason}
+            self.skip(reasons.get(trial.status, "ordinary values already fail"), trial.input)
+        return trial.usable
+
+    def long_sums(self) -> Probe | None:
+        """A plain probe whose longest sum has thousands of terms, at a length that the candidate does not refuse."""
+        lengths = long_reductions(self.lab.sizer, self.base.sizes, self.budget)
+        probes = [replace(self.base, sizes=sizes) for sizes in lengths]
+        return next((probe for probe in probes if self.lab.run(probe).status in ("judged", "crashed")), None)
+
+    def other_dtypes(self) -> list[torch.dtype]:
+        own = self.lab.reference.inputs.dtype
+        return [dtype for dtype in (torch.float32, *HALVES) if dtype != own]
+
+    # Judging
+
+    def expect(self, *probes: Probe) -> None:
+        for probe in probes:
+            self.judge(self.lab.run(probe))
+
+    def expect_all(self, probes: Iterator[Probe]) -> None:
+        for probe in probes:
+            self.expect(probe)
+
+    def judge(self, trial: Trial) -> None:
+        """The output must be the reference's."""
+        if trial.probe in self._seen:
+            return
+        self._seen.add(trial.probe)
+        if trial.status == "skipped":
+            self.skip(trial.reason, trial.input)
+        if trial.status in ("skipped", "invalid"):
+            return
+        failure = finding_for(self.gate.id, trial, self.lab)
+        if trial.status == "judged":
+            ratio = 0.0 if trial.comparison.explained_by else trial.comparison.ratio
+            self.measured["ratio"] = max(self.measured.get("ratio", 0.0), finite(ratio))
+        if failure or trial.power:
+            self.probes += 1
+        elif trial.status == "judged":
+            self.skip(_NO_POWER, trial.input)
+        else:
+            self.skip("the candidate refuses it", trial.input)
+        for finding in [*notes_for(self.gate.id, trial), *([failure] if failure and not trial.right else [])]:
+            self.add(finding)
+
+    def report(self, severity: Severity, message: str, **details: Any) -> None:
+        self.add(Finding(gate=self.gate.id, severity=severity, message=message, **details))
+
+    def add(self, finding: Finding) -> None:
+        if finding.severity == "note":
+            if all(finding.message != known.message for known in self.findings):
+                self.findings.append(finding)
+            return
+        self.findings.append(finding)
+        failures = sum(known.severity != "note" for known in self.findings)
+        if failures >= (1 if self.lab.options.fail_fast else _MOST_FAILURES):
+            raise _Enough
+
+    def skip(self, reason: str, what: str = "") -> None:
+        line = f"{what}: {reason}" if what else reason
+        if line not in self.not_tried:
+            self.not_tried.append(line)
+            self._reasons.append(reason)
+
+    def result(self) -> GateResult:
+        findings = self.findings
+        if self.lab.options.strict:
+            findings = [replace(f, severity="fragile") if f.severity == "note" else f for f in findings]
+        status: Status = "pass" if self.probes else "skipped"
+        if findings:
+            status = "fail" if any(finding.severity != "note" for finding in findings) else "note"
+        reason = max(self._reasons, key=self._reasons.count, default="the task has no input that it applies to")
+        return GateResult(
+            status=status,
+            version=self.gate.version,
+            reason=reason if status == "skipped" else None,
+            findings=findings,
+            probes=self.probes,
+            not_tried=self.not_tried,
+            measured=self.measured,
+        )
+
+
+def finite(ratio: float) -> float:
+    """Three digits, and within what JSON can hold."""
+    return float(f"{min(ratio, 1e30):.3g}") if not math.isnan(ratio) else 0.0

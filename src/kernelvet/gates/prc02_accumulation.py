@@ -1,0 +1,45 @@
+"""Sums must be accumulated in fp32 or better, also when the input is fp16 or bf16.
+
+**Why.** A 16-bit accumulator stops growing once the terms fall below its last bit: at 256 for ones in bf16. In fp16 it
+also overflows at 65,504. Short random sums show neither.
+
+**Tried with** long sums in each dtype that the candidate takes: a constant, a few large terms followed by many small
+ones, and terms whose partial sums overflow fp16 though their total does not. It applies when the reference sums.
+
+```python
+acc = tl.zeros([BLOCK], x_ptr.dtype.element_ty)    # fails
+acc = tl.zeros([BLOCK], tl.float32)                # passes
+```
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from kernelvet.gates.gate import Gate, Inquiry
+from kernelvet.probes.values import OVERFLOWING, SMALL_CONSTANT, STALLING
+
+
+def inspect(inquiry: Inquiry) -> None:
+    lab, base = inquiry.lab, inquiry.base
+    if not lab.sizer.own.reduction:
+        inquiry.skip("the reference sums nothing")
+        return
+    if not inquiry.serves(base):
+        return
+    long = inquiry.long_sums()
+    place = long if long and lab.run(long).usable else base
+    for dtype in (*inquiry.other_dtypes(), None):
+        if not inquiry.serves(replace(base, dtype=dtype)):
+            continue
+        plain = replace(place, dtype=dtype)
+        if dtype is not None:
+            inquiry.expect(plain)
+        inquiry.expect_all(inquiry.at_once(plain, SMALL_CONSTANT, STALLING))
+        if (dtype or lab.reference.inputs.dtype) == torch.float16:
+            inquiry.expect_all(inquiry.in_turn(plain, OVERFLOWING))
+
+
+GATE = Gate("PRC-02", "accumulate in fp32", 1, __doc__, inspect)

@@ -1,0 +1,129 @@
+"""The first probes: they settle how the weights match, the sizes that most probes use, and the candidate's precision."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from kernelvet.judge.lab import OWN_WORK, Lab
+from kernelvet.judge.reference import SMALL, Reference
+from kernelvet.judge.trial import Trial
+from kernelvet.probes.probe import Probe
+from kernelvet.probes.values import SIGNED
+from kernelvet.task import weights
+from kernelvet.task.task import OWN, Sizes
+
+# Costs, in the units of `Measure.cost`.
+_COSTLIEST_STAND_IN = {"cpu": 2**24, "cuda": 2**28}
+_COSTLIEST_ON_A_CPU = 2**25
+_COSTLIEST_SAMPLED_ON_A_CPU = 2**28
+_LARGEST_ON_A_CPU = 2**26  # elements
+_COMFORTABLE_WORK = 15 * 10**7
+_TOO_LARGE = "the task's own shape is too large to run on a CPU"
+
+
+def stand_ins(reference: Reference) -> list[Sizes]:
+    """The sizes that may serve for most probes, cheapest first. Empty if the task is degenerate.
+
+    Shrinking can make a sound task degenerate, as when a softmax is left with one column.
+    """
+    limit = _COSTLIEST_STAND_IN[reference.device]
+    first, *others = reference.ladder
+    rungs = [first, *(sizes for sizes in others if reference.sizer.cost(sizes) <= limit)]
+    while rungs and not reference.informative(rungs[0]):
+        rungs.pop(0)
+    return rungs
+
+
+def establish(lab: Lab, rungs: list[Sizes]) -> None:
+    trial = _first_run(lab, rungs[0])
+    if lab.options.device == "cpu":
+        trial = _lighter(lab, trial)
+        _weigh_own_shape(lab, trial)
+    chosen = trial
+    if not trial.explained and lab.runner.hangs < 2:
+        chosen = _climb(lab, rungs[1:], trial)
+    lab.base = Probe(chosen.probe.sizes)
+    if lab.own_skipped and chosen.status in ("refused", "crashed"):
+        _try_own_shape_unjudged(lab)
+    if chosen.explained and not chosen.power:
+        # A deep network at its initial weights barely passes its input on.
+        weighted = lab.run(replace(lab.base, weights=True))
+        lab.base = replace(lab.base, weights=weighted.explained and weighted.power)
+    for probe in (lab.base, replace(lab.base, values=SIGNED)):
+        if chosen.usable and (model := lab.run(probe).comparison.explained_by):
+            lab.model = replace(model, flush=False)
+
+
+def _first_run(lab: Lab, sizes: Sizes) -> Trial:
+    """Run the plain probe under each guess at the weights until one passes."""
+    probe = Probe(sizes)
+    lab.rungs.append(probe)
+    if lab.matching_proven or (candidate := lab.slots(sizes)) is None:
+        return lab.run(probe)
+    guesses = weights.matchings(lab.reference.slots(sizes), candidate, lab.prebuilt)
+    attempts = []
+    for lab.matching in guesses:
+        trial = lab.run(probe)
+        if trial.explained:
+            lab.matching_proven = trial.power
+            return trial
+        attempts.append((lab.matching, {key: lab.trials.pop(key) for key in list(lab.trials) if key.sizes == sizes}))
+        if trial.status in ("refused", "crashed"):
+            break
+    # Keep the first guess that needs no proof, so that a wrong kernel is still convicted.
+    lab.matching, trials = next((a for a in attempts if a[1][probe].status != "skipped"), attempts[0])
+    lab.trials.update(trials)
+    return lab.run(probe)
+
+
+def _lighter(lab: Lab, trial: Trial) -> Trial:
+    """Some kernels take far more work to interpret than the task's size suggests."""
+    sizer, sizes = lab.sizer, trial.probe.sizes
+    if trial.status != "skipped" and trial.execution.work <= _COMFORTABLE_WORK:
+        return trial
+    factor = 16 if trial.status == "skipped" else trial.execution.work / _COMFORTABLE_WORK
+    for floor in (8, 4):
+        sizes = sizer.shrink(sizes, min(SMALL, sizer.cost(trial.probe.sizes)) / factor, sizer.dimensions, floor)
+    if sizes == trial.probe.sizes or not lab.reference.informative(sizes):
+        return trial
+    lighter = _first_run(lab, sizes)
+    return lighter if lighter.explained or not trial.explained else trial
+
+
+def _weigh_own_shape(lab: Lab, trial: Trial) -> None:
+    own = lab.sizer.own
+    if Probe() in lab.rungs:
+        return
+    limit = _COSTLIEST_SAMPLED_ON_A_CPU if lab.reference.rows(Probe()) else _COSTLIEST_ON_A_CPU
+    if own.cost > limit or own.largest > _LARGEST_ON_A_CPU or trial.execution.work * own.cost / lab.sizer.cost(trial.probe.sizes) > 16 * OWN_WORK:
+        lab.own_skipped = _TOO_LARGE
+    elif (first := lab.run(Probe())).status == "skipped" and first.execution.status == "unjudged":
+        lab.own_skipped = first.reason if first.input else lab.own_skipped
+
+
+def _climb(lab: Lab, rungs: list[Sizes], first: Trial) -> Trial:
+    """The candidate fails the smallest stand-in. Find one that it gets right, or other gates would repeat that fault."""
+    own = lab.run(Probe())
+    if own.status in ("judged", "crashed") and not own.usable:
+        return first
+    tried = [first]
+    for sizes in rungs:
+        tried.append(_first_run(lab, sizes))
+        if tried[-1].explained:
+            return tried[-1]
+    if own.status == "skipped" and not lab.matching_proven and not lab.own_skipped:
+        del lab.trials[own.probe]
+        _first_run(lab, OWN)
+    usable = [trial for trial in tried if trial.usable] or [trial for trial in tried if trial.status == "judged"]
+    return (usable or tried)[0]
+
+
+def _try_own_shape_unjudged(lab: Lab) -> None:
+    """A kernel that does not compile fails before the work starts, so this much can be learnt at any size."""
+    own, probe = lab.sizer.own, Probe()
+    if own.largest > 4 * _LARGEST_ON_A_CPU or own.cost > 16 * _COSTLIEST_SAMPLED_ON_A_CPU or lab.slots(OWN) is None:
+        return
+    inputs = lab.reference.make_inputs(probe)
+    execution = lab.execute(probe, inputs, rows=(own.outputs[0][0], [0]) if own.outputs and own.outputs[0] else None)
+    if execution.status in ("raised", "crashed"):
+        lab.trials[probe] = lab.unanswered(probe, execution, lab.describe(probe, inputs[OWN, 0]))

@@ -1,0 +1,288 @@
+"""Running probes: the reference's expectation, the candidate's execution, and their comparison."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from kernelvet.construction import Slot
+from kernelvet.errors import one_line
+from kernelvet.judge.options import Options
+from kernelvet.judge.reference import SMALL, Prepared, Reference
+from kernelvet.judge.trial import Trial
+from kernelvet.oracle.compare import Comparison, judge
+from kernelvet.oracle.expectation import Outputs
+from kernelvet.oracle.noise import Model
+from kernelvet.probes.probe import Call, Probe
+from kernelvet.runner.execution import Execution
+from kernelvet.runner.process import Limits, Runner
+from kernelvet.task import weights
+from kernelvet.task.task import OWN, Sizes
+from kernelvet.tensors import dtype_name, leaves, tensors_in
+
+# Work that the CPU interpreter may do for one probe, in its own units of about a nanosecond.
+_WORK = 2 * 10**9
+OWN_WORK = 4 * 10**9
+# Seconds of compiling: building the candidate may be slow, but a side probe is not worth a long wait.
+_BUILD_SECONDS = 600.0
+_SIDE_COMPILE_SECONDS = 20.0
+_SECONDS_AFTER_A_HANG = 10.0
+_MOST_HANGS = 3
+
+
+class _Stop(Exception):
+    """The probe ends before the candidate is called."""
+
+    def __init__(self, execution: Execution) -> None:
+        self.execution = execution
+
+
+@dataclass(frozen=True)
+class _Weights:
+    """How one probe gives both models the same weights."""
+
+    changed: frozenset[str] = frozenset()  # the reference's tensors that get other values
+    overrides: dict[int, torch.Tensor] = field(default_factory=dict)  # of the candidate's slots
+    names: dict[str, str] = field(default_factory=dict)  # the candidate's name for each weight that has a gradient
+    other_ways: int = 0
+    certain: bool = True
+
+
+class Lab:
+    """Gates ask it for trials. Each probe runs once, however many gates ask."""
+
+    def __init__(self, reference: Reference, runner: Runner, prebuilt: bool, options: Options) -> None:
+        self.reference, self.runner, self.prebuilt, self.options = reference, runner, prebuilt, options
+        self.sizer = reference.sizer
+        self.base = Probe(reference.ladder[0])  # the plain probe that most others vary
+        self.model = Model()  # widened once the candidate is known to use TF32 or to round, so that it is said once
+        self.matching = weights.Matching()
+        self.matching_proven = False
+        self.own_randomness = False  # the candidate draws other random numbers than the reference
+        self.own_skipped: str | None = None  # why the task's own shape is not run
+        self.rungs: list[Probe] = []  # the stand-ins for the task's shape that were tried
+        self.trials: dict[Probe, Trial] = {}
+        self.unfollowed: set[str] = set()
+        self.faults: list[str] = []  # of ours
+        self.progress: Callable[[str], None] = lambda text: None
+        self._way = 0
+        self._slots: dict[Sizes, Execution] = {}
+        self._deadline = time.monotonic() + options.time_limit
+
+    def limits(self, building: bool, payload: int = 0) -> Limits:
+        seconds = min(self.options.timeout, _SECONDS_AFTER_A_HANG) if self.runner.hangs else self.options.timeout
+        compiling = _BUILD_SECONDS if building else _SIDE_COMPILE_SECONDS
+        left = max(_SIDE_COMPILE_SECONDS, self._deadline - time.monotonic())
+        return Limits(seconds, min(compiling, left), int(self.options.memory_limit * 2**30), payload)
+
+    def _ask(self, request: dict[str, Any], building: bool, payload: int = 0) -> Execution:
+        loading = replace(self.limits(True), seconds=self.options.timeout)
+        execution = self.runner.ask(request, self.limits(building, payload), loading)
+        if execution.status == "internal":
+            self.faults.append(execution.message)
+        return execution
+
+    def _construction(self, sizes: Sizes) -> dict[str, Any]:
+        return {"init": self.reference.init_args(sizes), "seed": self.reference.construction_seed}
+
+    def slots(self, sizes: Sizes) -> list[Slot] | None:
+        """None if the candidate cannot be constructed at these sizes."""
+        if sizes not in self._slots:
+            self._slots[sizes] = self._ask({"do": "describe", **self._construction(sizes)}, building=True)
+        return self._slots[sizes].slots if self._slots[sizes].status == "ok" else None
+
+    def run(self, probe: Probe) -> Trial:
+        if self.own_randomness and probe.training is None:
+            probe = replace(probe, training=False)
+        if probe not in self.trials:
+            self.trials[probe] = self._limited(probe) or self._with_randomness(self._with_weights(probe))
+        return self.trials[probe]
+
+    def _limited(self, probe: Probe) -> Trial | None:
+        if probe.sizes == OWN and self.own_skipped:
+            return Trial(probe, "skipped", self.own_skipped)
+        if time.monotonic() > self._deadline:
+            return Trial(probe, "skipped", f"the time limit of {self.options.time_limit:g} s was reached")
+        if self.runner.hangs >= _MOST_HANGS:
+            return Trial(probe, "skipped", f"{_MOST_HANGS} probes had already run out of time or memory")
+        return None
+
+    def _with_randomness(self, trial: Trial) -> Trial:
+        """Other random numbers are no fault. Eval mode has none, so the candidate is judged there."""
+        reference = self.reference
+        if trial.status != "judged" or trial.explained or not reference.random:
+            return trial
+        if reference.random_in_eval:
+            if (mismatch := trial.comparison.mismatch) and mismatch.kind == "structure":
+                return trial
+            reason = "the reference is random, and the candidate does not draw the same numbers from the same seed"
+            return replace(trial, status="skipped", reason=reason)
+        if trial.probe.training is not None:
+            return trial
+        in_eval = self.run(replace(trial.probe, training=False))
+        self.own_randomness |= in_eval.explained
+        return in_eval
+
+    def _with_weights(self, probe: Probe) -> Trial:
+        """A guess at which weight is which may pass a probe, but never fails one."""
+        try:
+            plan = self._weights(probe, self._way)
+            if probe.weights and not plan.changed:
+                reason = "none of the reference's weights could be found in the candidate"
+                return Trial(probe, "skipped" if self.reference.trainable(probe.sizes) else "invalid", reason)
+            trial = self._trial(probe, plan)
+            if trial.status != "judged" or trial.explained:
+                return trial
+            for way in range(plan.other_ways + 1):
+                if way != self._way and (other := self._trial(probe, self._weights(probe, way))).explained:
+                    self._way = way
+                    return other
+            proven = any(t.probe.weights and t.explained and t.power for t in self.trials.values())
+            if (plan.certain or proven) and self._holds_same_weights(probe.calls[0].sizes):
+                return trial
+            return replace(trial, status="skipped", reason="the two models' weights could not be matched")
+        except _Stop as stop:
+            return self.unanswered(probe, stop.execution, self.describe(probe, None))
+
+    def _slot_pair(self, sizes: Sizes) -> tuple[list[Slot], list[Slot]]:
+        if (candidate := self.slots(sizes)) is None:
+            raise _Stop(self._slots[sizes])
+        return self.reference.slots(sizes), candidate
+
+    def _holds_same_weights(self, sizes: Sizes) -> bool:
+        if self.matching_proven and (self.matching.links or sizes == self.base.sizes):
+            return True
+        return weights.needs_no_proof(self.matching, *self._slot_pair(sizes), self.prebuilt)
+
+    def _weights(self, probe: Probe, way: int) -> _Weights:
+        if not (probe.weights or probe.gradients or self.matching.links):
+            return _Weights()
+        sizes = probe.calls[0].sizes
+        theirs, ours = self._slot_pair(sizes)
+        ways, forced = weights.settable(self.matching, theirs, ours)
+        targets = ways[min(way, len(ways) - 1)]
+        names = {name: t.name for name, t in targets.items() if t.name and not t.transposed}
+        shapes = {slot.name: slot.shape for slot in ours}
+        names = {s.name: names[s.name] for s in theirs if s.name in names and s.shape == shapes[names[s.name]]}
+        changed = self.reference.trainable(sizes) & targets.keys() if probe.weights else frozenset[str]()
+        linked = weights.linked_targets(self.matching, ours)
+        chosen = {name: target for name, target in targets.items() if name in changed or name in linked}
+        overrides = weights.overrides(chosen, self.reference.weights(sizes, frozenset(changed))) if chosen else {}
+        if not (probe.weights or probe.gradients):
+            return _Weights(overrides=overrides)
+        return _Weights(frozenset(changed), overrides, names if probe.gradients else {}, len(ways) - 1, forced)
+
+    def _trial(self, probe: Probe, plan: _Weights) -> Trial:
+        try:
+            prepared = self.reference.prepare(probe, plan.changed, frozenset(plan.names))
+        except (torch.OutOfMemoryError, MemoryError):
+            return self._out_of_memory(probe)
+        except Exception as error:
+            return Trial(probe, "invalid", f"the reference raises {one_line(error)}")
+        words = self.describe(probe, prepared.inputs[probe.sizes, probe.sample])
+        self.progress(words)
+        execution = self.execute(probe, prepared.inputs, plan, prepared.rows)
+        if execution.status != "ok":
+            return self.unanswered(probe, execution, words)
+        try:
+            comparison = self._compare(prepared, execution.calls[-1], execution)
+            power = self.reference.power(probe, prepared, plan.changed, self.model)
+        except (torch.OutOfMemoryError, MemoryError):
+            return self._out_of_memory(probe)
+        self.unfollowed |= prepared.expectation.unfollowed
+        if self.options.device == "cpu" and comparison.mismatch and not self._compiles(probe):
+            # A GPU would have refused a kernel that does not fit, or its autotuner would have passed it over.
+            compiled = self.execute(probe, prepared.inputs, plan, prepared.rows, compile=True)
+            if compiled.status != "ok":
+                return self.unanswered(probe, compiled, words)
+            if compiled.work != execution.work:
+                execution, comparison = compiled, self._compare(prepared, compiled.calls[-1], compiled)
+        kept = execution if probe.earlier else replace(execution, calls=[])
+        return Trial(probe, "judged", "", words, comparison, power, kept)
+
+    def _out_of_memory(self, probe: Probe) -> Trial:
+        self.reference.release()
+        return Trial(probe, "skipped", "the oracle ran out of memory", self.describe(probe, None))
+
+    def _compare(self, prepared: Prepared, outputs: Outputs, execution: Execution) -> Comparison:
+        possible = execution.tf32_possible
+        return judge(prepared.expectation, outputs, self.model, nan_input=prepared.nan_input, tf32_possible=possible)
+
+    def compare(self, probe: Probe, outputs: Outputs, execution: Execution) -> Comparison:
+        """Hold other outputs to a probe's expectation."""
+        return self._compare(self.reference.prepare(probe, self.changed(probe)), outputs, execution)
+
+    def changed(self, probe: Probe) -> frozenset[str]:
+        return self._weights(probe, self._way).changed
+
+    def unanswered(self, probe: Probe, execution: Execution, words: str) -> Trial:
+        statuses: dict[str, Any] = {"raised": "refused", "crashed": "crashed", "inapplicable": "invalid"}
+        return Trial(probe, statuses.get(execution.status, "skipped"), execution.message, words, execution=execution)
+
+    def _compiles(self, probe: Probe) -> bool:
+        """Whether the probe's kernels are compiled in full and inspected, on a CPU too."""
+        plain = probe.values is None and probe.dtype is None and not (probe.earlier or probe.gradients or probe.config)
+        return plain and (probe.sizes == OWN or Probe(probe.sizes) in self.rungs)
+
+    def execute(
+        self,
+        probe: Probe,
+        inputs: dict[tuple[Sizes, int], list[Any]],
+        plan: _Weights | None = None,
+        rows: tuple[int, list[int]] | None = None,
+        calls: tuple[Call, ...] = (),
+        compile: bool = False,
+    ) -> Execution:
+        """Run the candidate, with no judgement."""
+        plan, calls, order = plan or self._weights(probe, self._way), calls or probe.calls, list(inputs)
+        count = len(inputs[order[0]])
+        gradients = self.reference.gradient_request(count, plan.names, not self.options.train)
+        central = probe.sizes in (OWN, self.base.sizes) or self._compiles(probe)
+        request = {
+            "do": "run",
+            **self._construction(calls[0].sizes),
+            "overrides": plan.overrides,
+            "cast": self.reference.cast(probe),
+            "training": probe.training,
+            "inputs": list(inputs.values()),
+            "calls": [(order.index((call.sizes, call.sample)), self.reference.call_seed(call)) for call in calls],
+            "gradients": gradients if probe.gradients else None,
+            "rows": rows,
+            "config": probe.config,
+            "tune": probe.tune,
+            "budget": (OWN_WORK if central else _WORK) * len(calls),
+            "compile": compile or self._compiles(probe),
+            "inspect": self._compiles(probe),
+        }
+        measure = self.sizer.measure(probe.sizes)
+        returned = 8 * (measure.largest if measure else SMALL) * 2 * len(calls)
+        payload = returned + sum(tensor.nbytes for tensor in tensors_in(request))
+        return self._ask(request, building=central and probe.dtype is None, payload=payload)
+
+    def describe(self, probe: Probe, inputs: list[Any] | None) -> str:
+        task = self.reference.task
+        tensors = [
+            f"{task.argument_name(index)}{path}: {dtype_name(leaf.dtype)}{list(leaf.shape)}"
+            for index, argument in enumerate(inputs or [])
+            for path, leaf in leaves(argument)
+            if isinstance(leaf, torch.Tensor)
+        ]
+        sizes = ", ".join(f"{name} = {value}" for name, value in probe.sizes) or "the task's own sizes"
+        parts = [f"{', '.join(tensors)} ({sizes})" if tensors else sizes]
+        if probe.values:
+            sources = [s for s in self.reference.inputs.targets(probe.values) if probe.target in (None, s.index)]
+            parts.append(f"{' and '.join(dict.fromkeys(s.name for s in sources))} with {probe.values.name}")
+        for applies, text in (
+            (probe.weights, "random weights"),
+            (probe.training is False, "eval mode"),
+            (probe.config, f"autotune config {probe.config}"),
+            (probe.tune, "first call autotuning"),
+            (probe.earlier, f"call {len(probe.calls)} of one model"),
+        ):
+            if applies:
+                parts.append(text)
+        return "; ".join(parts)

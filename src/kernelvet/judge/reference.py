@@ -1,0 +1,355 @@
+"""Everything that depends only on the task and the seed. Checks of one task share it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import random
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from kernelvet import calling, construction
+from kernelvet.construction import Slot
+from kernelvet.errors import UnusableReference, one_line
+from kernelvet.oracle.compare import has_power
+from kernelvet.oracle.expectation import Expectation, Outputs
+from kernelvet.oracle.noise import Model
+from kernelvet.oracle.trace import flag, record
+from kernelvet.probes.inputs import Inputs, derive
+from kernelvet.probes.probe import Call, Probe
+from kernelvet.probes.values import SIGNED, scaled
+from kernelvet.runner.memory import MemoryWatcher
+from kernelvet.task import weights
+from kernelvet.task.sizes import Sizer
+from kernelvet.task.task import Sizes, Task, cuda_as
+from kernelvet.tensors import map_tensors, seed_all, tensors_in
+
+# Costs, in the units of `Measure.cost`.
+SMALL = 2**19  # what most probes may cost
+_WORTH_A_GPU = 2**22
+_WHOLE = {"cpu": 2**24, "cuda": 2**26}  # above this, the oracle takes a sample of the batch if it can
+_CACHED_ELEMENTS = 2**24
+_CACHED_TASKS = 2
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A probe's inputs, and what the reference makes of them."""
+
+    inputs: dict[tuple[Sizes, int], list[Any]]  # by sizes and sample
+    rows: tuple[int, list[int]] | None  # the batch size, and the rows that the expectation covers
+    expectation: Expectation  # for the last call
+    nan_input: bool
+
+
+class Reference:
+    def __init__(self, task: Task, seed: int, device: str) -> None:
+        self.task, self.seed, self.device = task, seed, device
+        self.sizer = Sizer(task)
+        self.ladder = self.sizer.ladder(SMALL)
+        self.construction_seed = derive(seed, "construction")
+        self._slots: dict[Sizes, list[Slot]] = {}
+        self._prepared: OrderedDict[Any, Prepared] = OrderedDict()
+        self._others: dict[Any, Outputs] = {}
+        try:
+            self.inputs = Inputs(task, seed, self.ladder[0])
+            self.random = self._draws_numbers(None)
+            self.random_in_eval = self.random and self._draws_numbers(False)
+        except (Exception, SystemExit) as error:
+            raise UnusableReference(f"the reference {task.name} fails on its own inputs: {one_line(error)}") from None
+        if not self.sizer.own.outputs and not self.run(Probe(self.ladder[0]), "cpu")[-1]:
+            raise UnusableReference(f"the reference {task.name} returns no tensor")
+
+    def _draws_numbers(self, training: bool | None) -> bool:
+        sizes = self.ladder[0]
+        probe = Probe(sizes, training=training)
+        first, second = (self.run(probe, "cpu", calls=(Call(sizes, roll=roll),))[-1] for roll in (0, 1))
+        return not same_bits(first, second)
+
+    # The model
+
+    def init_args(self, sizes: Sizes) -> tuple[list[Any], dict[str, Any]]:
+        seed_all(derive(self.seed, "arguments"), "cpu")
+        with cuda_as("cpu"):
+            return self.task.variant(sizes).init_args()
+
+    @contextlib.contextmanager
+    def _builder(self, sizes: Sizes) -> Iterator[Callable[[], Any]]:
+        args, kwargs = self.init_args(sizes)
+        build = self.task.variant(sizes).build
+        seed_all(self.construction_seed, self.device)
+        with cuda_as(self.device):
+            yield lambda: build(*args, **kwargs)
+
+    def slots(self, sizes: Sizes) -> list[Slot]:
+        if sizes not in self._slots:
+            with self._builder(sizes) as build:
+                self._slots[sizes] = construction.describe(build)[1]
+        return self._slots[sizes]
+
+    def weights(self, sizes: Sizes, changed: frozenset[str]) -> dict[str, torch.Tensor]:
+        """The model's tensors as constructed, with other values for those in `changed`."""
+        with self._builder(sizes) as build:
+            values = {name: tensor.detach().cpu() for name, tensor, _ in construction.model_tensors(build())}
+        for name in changed:
+            generator = torch.Generator().manual_seed(derive(self.seed, "weights", name))
+            values[name] = weights.trained(name, values[name], generator)
+        return values
+
+    def trainable(self, sizes: Sizes) -> frozenset[str]:
+        return frozenset(slot.name for slot in self.slots(sizes) if slot.name and weights.is_trainable(slot))
+
+    def _model(self, probe: Probe, changed: frozenset[str], device: str) -> Any:
+        sizes, overrides = probe.calls[0].sizes, {}
+        if changed:
+            values = self.weights(sizes, changed)
+            overrides = {slot.index: values[slot.name] for slot in self.slots(sizes) if slot.name in changed}
+        with self._builder(sizes) as build:
+            model = construction.construct(build, overrides)
+        return construction.place(model, device, self.cast(probe), probe.training)
+
+    def cast(self, probe: Probe) -> tuple[torch.dtype, torch.dtype] | None:
+        return None if probe.dtype is None else (self.inputs.dtype, probe.dtype)
+
+    def call_seed(self, call: Call) -> int:
+        return derive(self.seed, "call", call.roll)
+
+    def gradient_request(self, count: int, names: Mapping[str, str], own_only: bool) -> dict[str, Any]:
+        """The arguments of `calling.backward` for a call with `count` inputs."""
+        labels = [self.task.argument_name(index) for index in range(count)]
+        return {"names": labels, "weights": dict(names), "seed": derive(self.seed, "upstream"), "own_only": own_only}
+
+    # Running it
+
+    def make_inputs(self, probe: Probe, calls: tuple[Call, ...] = ()) -> dict[tuple[Sizes, int], list[Any]]:
+        distinct = {(call.sizes, call.sample): call for call in calls or probe.calls}
+        return {key: self.inputs.make(probe, call) for key, call in distinct.items()}
+
+    def _runner(
+        self,
+        probe: Probe,
+        device: str,
+        inputs: Mapping[tuple[Sizes, int], list[Any]],
+        changed: frozenset[str] = frozenset(),
+        differentiated: frozenset[str] = frozenset(),
+        calls: tuple[Call, ...] = (),
+    ) -> Callable[[], list[Outputs]]:
+        """Set a run up, so that only the calls themselves are watched."""
+        model = self._model(probe, changed, device)
+        calls = calls or probe.calls
+        copies = [map_tensors(lambda t: t.to(device, copy=True), inputs[call.sizes, call.sample]) for call in calls]
+
+        def run() -> list[Outputs]:
+            results = []
+            with _full_precision(), cuda_as(device):
+                for call, arguments in zip(calls, copies):
+                    seed_all(self.call_seed(call), device)
+                    if probe.gradients:
+                        request = self.gradient_request(len(arguments), {n: n for n in sorted(differentiated)}, False)
+                        outputs = calling.backward(model, arguments, **request)
+                    else:
+                        outputs = calling.forward(model, arguments)
+                    results.append(outputs if len(calls) == 1 else map_tensors(torch.Tensor.clone, outputs))
+            return results
+
+        return run
+
+    def run(
+        self,
+        probe: Probe,
+        device: str,
+        inputs: Mapping[tuple[Sizes, int], list[Any]] | None = None,
+        watcher: MemoryWatcher | None = None,
+        **options: Any,
+    ) -> list[Outputs]:
+        """Each call's outputs, as the reference computes them in its own dtype."""
+        run = self._runner(probe, device, inputs or self.make_inputs(probe, options.get("calls", ())), **options)
+        with watcher or MemoryWatcher(fill=False):
+            return run()
+
+    def _oracle_device(self, probe: Probe) -> str:
+        """Small probes are quicker on the CPU, and there a bad index raises where it would poison CUDA."""
+        if self.device == "cpu" or (probe.values and probe.values.integer):
+            return "cpu"
+        random_here = self.random and (probe.training is None or self.random_in_eval)
+        return "cuda" if random_here or self.sizer.cost(probe.sizes) > _WORTH_A_GPU else "cpu"
+
+    def prepare(self, probe: Probe, changed: frozenset[str], differentiated: frozenset[str] = frozenset()) -> Prepared:
+        """Raises what the reference raises on this probe."""
+        key = (replace(probe, config=0, tune=False), changed, differentiated)
+        if key not in self._prepared:
+            self.release()
+            self._prepared[key] = self._prepare(probe, changed, differentiated)
+        self._prepared.move_to_end(key)
+        return self._prepared[key]
+
+    def _prepare(self, probe: Probe, changed: frozenset[str], differentiated: frozenset[str]) -> Prepared:
+        inputs = self.make_inputs(probe)
+        rows = self.rows(probe)
+        sampled = {key: self._take(arguments, rows) for key, arguments in inputs.items()}
+        options: dict[str, Any] = {"changed": changed, "differentiated": differentiated}
+        run = self._runner(probe, self._oracle_device(probe), sampled, **options)
+        trace = record(lambda: run()[-1])
+
+        def rerun(jitter: bool) -> Outputs:
+            given = map_tensors(_jittered, sampled) if jitter else sampled
+            return self.run(probe, self.device, given, **options)[-1]
+
+        patterned = probe.values is not None and not probe.values.ordinary
+        last = tensors_in(inputs[probe.sizes, probe.sample])
+        nan_input = bool(probe.values and not probe.values.finite) and any(bool((t != t).any()) for t in last)
+        return Prepared(inputs, rows, Expectation(trace, patterned, rerun), nan_input)
+
+    def release(self) -> None:
+        """Let go of the large probes, and of the oldest small ones."""
+        held, freed = 0, False
+        for key in reversed(list(self._prepared)):
+            size = self._prepared[key].expectation.size + sum(t.numel() for t in tensors_in(self._prepared[key].inputs))
+            if held + size > _CACHED_ELEMENTS:
+                del self._prepared[key]
+                freed = True
+            else:
+                held += size
+        if freed and torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+
+    # Sampling the batch
+
+    def rows(self, probe: Probe) -> tuple[int, list[int]] | None:
+        """For a costly probe whose batch entries are independent: the first, the last and some in between."""
+        batch, cost = self.sizer.batch, self.sizer.cost(probe.sizes)
+        if cost <= _WHOLE[self.device] or batch is None or probe.gradients or not self._batched:
+            return None
+        total = batch.of(probe.sizes)
+        count = max(3, math.floor(total * _WHOLE[self.device] / cost / 4))
+        if count >= total or any(batch.of(call.sizes) != total for call in probe.calls):
+            return None
+        between = random.Random(derive(self.seed, "rows")).sample(range(1, total - 1), count - 2)
+        return total, sorted({0, *between, total - 1})
+
+    def _take(self, arguments: list[Any], rows: tuple[int, list[int]] | None) -> list[Any]:
+        if rows is None:
+            return arguments
+        batched = iter(self._batched)
+        return list(map_tensors(lambda tensor: tensor[rows[1]] if next(batched) else tensor, arguments))
+
+    @cached_property
+    def _batched(self) -> list[bool]:
+        """Which input tensors have a batch axis; empty unless the reference treats each entry on its own."""
+        batch = self.sizer.batch
+        if batch is None or self.random:
+            return []
+        sizes, other = (self.sizer.change(self.ladder[0], batch.at(count)) for count in (7, 5))
+        if sizes is None or other is None:
+            return []
+        whole, fewer = self.sizer.measure(sizes), self.sizer.measure(other)
+        assert whole is not None and fewer is not None
+        pairs = list(zip(whole.inputs + whole.outputs, fewer.inputs + fewer.outputs))
+        if any(a[1:] != b[1:] or (a != b and a[0] != 7) for a, b in pairs) or whole.weights != fewer.weights:
+            return []
+        batched = [a != b for a, b in zip(whole.inputs, fewer.inputs)]
+        probe, rows, flags = Probe(sizes, weights=True), [6, 1, 4], iter(batched)
+        inputs = self.make_inputs(probe)
+        part = {(sizes, 0): map_tensors(lambda tensor: tensor[rows] if next(flags) else tensor, inputs[sizes, 0])}
+        try:
+            full, partial = (self.run(probe, "cpu", i, changed=self.trainable(sizes))[-1] for i in (inputs, part))
+            for name, tensor in full.items():
+                scale = 100 * torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else 0
+                limit = min(scale, 0.02) * tensor.double().abs().max().item()
+                torch.testing.assert_close(partial[name], tensor[rows], atol=limit, rtol=0)
+        except Exception:
+            return []
+        return batched
+
+    # What a probe can tell
+
+    def power(self, probe: Probe, prepared: Prepared, changed: frozenset[str], model: Model) -> bool:
+        """Whether passing the probe means anything."""
+        other = replace(probe.plain, sample=probe.sample + 1, config=0)
+        key = (other, changed)
+        if probe.gradients:
+            return has_power(prepared.expectation, model, None, nan_input=prepared.nan_input)
+        if key not in self._others:
+            given = {k: self._take(arguments, prepared.rows) for k, arguments in self.make_inputs(other).items()}
+            self._others[key] = self.run(other, self._oracle_device(other), given, changed=changed)[-1]
+        outputs = self._others[key]
+        if sum(tensor.numel() for tensor in outputs.values()) > SMALL:
+            del self._others[key]
+        return has_power(prepared.expectation, model, outputs, nan_input=prepared.nan_input)
+
+    def informative(self, sizes: Sizes) -> bool:
+        """Whether any ordinary probe at these sizes can tell a right output from a wrong one."""
+        training = False if self.random and not self.random_in_eval else None
+        for changed in dict.fromkeys((frozenset[str](), self.trainable(sizes))):
+            for values in (None, SIGNED, scaled(30), scaled(1 / 30)):
+                probe = Probe(sizes, values, weights=bool(changed), training=training)
+                with contextlib.suppress(ValueError, RuntimeError, AssertionError):
+                    if self.power(probe, self.prepare(probe, changed), changed, Model()):
+                        return True
+        return False
+
+
+def same_bits(first: Outputs, second: Outputs) -> bool:
+    return first.keys() == second.keys() and all(not differing(first[name], second[name]) for name in first)
+
+
+def differing(first: torch.Tensor, second: torch.Tensor) -> int:
+    """How many elements differ. NaNs are all alike."""
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return max(first.numel(), second.numel(), 1)
+    return 0 if torch.equal(first, second) else int(((first != second) & ((first == first) | (second == second))).sum())
+
+
+def _jittered(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_floating_point():
+        return tensor
+    signs = torch.randint(2, tensor.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    return (tensor.double() * (1 + signs.double() * 2 * torch.finfo(tensor.dtype).eps)).to(tensor.dtype)
+
+
+@contextlib.contextmanager
+def _full_precision() -> Iterator[None]:
+    """The settings that the runner starts with."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(RuntimeError):  # PyTorch refuses these once its newer precision settings are used.
+            stack.enter_context(flag(torch.backends.cudnn, "allow_tf32", False))
+            if torch.backends.cuda.matmul.allow_tf32:
+                stack.enter_context(flag(torch.backends.cuda.matmul, "allow_tf32", False))
+        stack.enter_context(flag(torch.backends.cudnn, "deterministic", True))
+        yield
+
+
+@contextlib.contextmanager
+def undisturbed(device: str) -> Iterator[None]:
+    """Leave the caller's random generators and threads as they were. One thread suits the many small tensors."""
+    python_state, numpy_state, threads = random.getstate(), np.random.get_state(), torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        devices = [torch.cuda.current_device()] if device == "cuda" else []
+        with torch.random.fork_rng(devices), warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
+            with torch.device("cpu") if torch.get_default_device().type != "cpu" else contextlib.nullcontext():
+                yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_num_threads(threads)
+
+
+_recent: OrderedDict[tuple[str, int, str], Reference] = OrderedDict()
+
+
+def reference_for(task: Task, seed: int, device: str) -> Reference:
+    if task.key is None:
+        return Reference(task, seed, device)
+    key = (task.key, seed, device)
+    _recent[key] = _recent.pop(key, None) or Reference(task, seed, device)
+    while len(_recent) > _CACHED_TASKS:
+        _recent.popitem(last=False)
+    return _recent[key]

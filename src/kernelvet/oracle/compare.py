@@ -1,0 +1,222 @@
+"""Holding a candidate's outputs to an expectation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernelvet.oracle.expectation import Band, Expectation, Outputs, widened
+from kernelvet.oracle.noise import THRESHOLD, Model
+from kernelvet.oracle.replay import row_rms
+from kernelvet.tensors import as_bytes, dtype_name
+
+# A pass needs few noisy runs, since more only widen the band. A failure must survive many.
+_RUNS = (2, 5, 12)
+_RUNS_AT_A_STEP = (*_RUNS, 32)
+_RUNS_WHEN_LARGE = (1, 3, 6)
+_LARGE = 2**24
+_HOPELESS = 30 * THRESHOLD
+_GROSS = 0.05
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    kind: Literal["structure", "non-finite", "value"]
+    output: str
+    got: str
+    expected: str
+    index: tuple[int, ...] = ()  # of the worst element
+    count: int = 0  # of wrong elements
+    total: int = 0
+    ratio: float = math.inf  # of the worst error to its noise
+    allowed: float = 0.0  # error at the worst element
+    gross: bool = True  # more than a loss of precision
+    unwritten: bool = False  # the element still holds the runner's filler
+
+
+@dataclass(frozen=True)
+class Comparison:
+    mismatch: Mismatch | None = None
+    ratio: float = 0.0  # the largest among the finite elements
+    bits: float = math.inf  # that are right, on average
+    swapped: Mismatch | None = None  # one non-finite value for another, or a number where the reference has none
+    wrong_dtype: Mismatch | None = None
+    explained_by: Model | None = None  # a model under which the mismatch is only noise
+
+
+def judge(expectation: Expectation, got: Outputs, model: Model, *, nan_input: bool, tf32_possible: bool) -> Comparison:
+    """`nan_input` says that NaN was fed in, so that the reference's NaNs are owed and not merely undefined."""
+    if structure := _structure(expectation, got):
+        return Comparison(structure)
+    got = {name: got[name].to(own.device) for name, own in expectation.trace.native.items()}
+    result = _settle(expectation, got, model, nan_input)
+    if result.mismatch and result.mismatch.kind == "value":
+        for wider in _explanations(expectation, model, tf32_possible):
+            if not _settle(expectation, got, wider, nan_input).mismatch:
+                result = replace(result, explained_by=wider)
+                break
+    for name, dtype in expectation.dtypes.items():
+        if got[name].dtype != dtype:
+            return replace(result, wrong_dtype=Mismatch("structure", name, *map(dtype_name, (got[name].dtype, dtype))))
+    return result
+
+
+def has_power(expectation: Expectation, model: Model, other: Outputs | None, *, nan_input: bool) -> bool:
+    """Whether zeros, a constant and `other`, the output for another input, would each fail."""
+    own = expectation.trace.native
+    decoys = [{name: torch.zeros_like(tensor) for name, tensor in own.items()}]
+    if sum(tensor.numel() for tensor in own.values()) > 1:
+        decoys.append({name: t.flatten()[:1].expand(t.numel()).reshape(t.shape) for name, t in own.items()})
+    if other is not None and not _structure(expectation, other):
+        decoys.append({name: other[name].to(tensor.device) for name, tensor in own.items()})
+    band = expectation.band(model, _schedule(expectation)[0])
+    return all(_compare(expectation, decoy, band, nan_input).mismatch for decoy in decoys)
+
+
+def _structure(expectation: Expectation, got: Outputs) -> Mismatch | None:
+    own = expectation.trace.native
+    for name, tensor in own.items():
+        if name not in got:
+            return Mismatch("structure", name, f"only {', '.join(got)}" if got else "no tensor", ", ".join(own))
+        if got[name].shape != tensor.shape or got[name].is_complex() != tensor.is_complex():
+            return Mismatch("structure", name, f"shape {tuple(got[name].shape)}", f"shape {tuple(tensor.shape)}")
+    if extra := [name for name in got if name not in own and name.startswith("output")]:
+        return Mismatch("structure", extra[0], ", ".join(got), ", ".join(own))
+    return None
+
+
+def _schedule(expectation: Expectation) -> tuple[int, ...]:
+    if expectation.size > _LARGE and all(tensor.is_cpu for tensor in expectation.trace.native.values()):
+        return _RUNS_WHEN_LARGE
+    return _RUNS_AT_A_STEP if expectation.has_steps else _RUNS
+
+
+def _settle(expectation: Expectation, got: Outputs, model: Model, nan_input: bool) -> Comparison:
+    """Compare, and give the candidate every benefit of the doubt before it fails."""
+    first, *more = _schedule(expectation)
+    result = _compare(expectation, got, expectation.band(model, first), nan_input)
+    for runs in more:
+        if not (mismatch := result.mismatch):
+            break
+        skipping = expectation.band(replace(model, zeros_win=True), min(runs, 5)) if nan_input else None
+        result = _compare(expectation, got, expectation.band(model, runs), nan_input, expectation.native, skipping)
+        at_a_step = expectation.has_steps and mismatch.count <= max(4, mismatch.total // 50)
+        if result.mismatch and result.mismatch.ratio > _HOPELESS and not at_a_step:
+            break
+    return result
+
+
+def _explanations(expectation: Expectation, model: Model, tf32_possible: bool) -> Iterator[Model]:
+    """Wider models, the most innocent first."""
+    wider = [replace(model, flush=True)]
+    if expectation.has_products and tf32_possible:
+        model = replace(model, tf32=True)
+        wider.append(model)
+    if expectation.has_gelu:
+        wider += [replace(model, other_gelu=True, tf32=False), replace(model, other_gelu=True)]
+    # Rounding the input of a hard probe explains nearly anything, so it explains nothing there.
+    if not expectation.patterned and any(dtype.itemsize > 2 for dtype in expectation.dtypes.values()):
+        wider += [replace(model, rounded_to=torch.float16), replace(model, rounded_to=torch.bfloat16)]
+    yield from dict.fromkeys(wider)
+
+
+def _compare(
+    expectation: Expectation,
+    got: Outputs,
+    band: Band,
+    nan_input: bool,
+    native: Outputs | None = None,
+    skipping: Band | None = None,
+) -> Comparison:
+    results = []
+    for name, dtype in expectation.dtypes.items():
+        value, centre, noise = widened(got[name]), band.centre[name], band.noise(name)
+        if not centre.is_floating_point():
+            wrong = (value != centre) & noise.isfinite()
+            wrong = wrong if native is None else wrong & (value != native[name])
+            results.append(Comparison(_mismatch("value", name, got[name], centre, wrong, wrong)))
+            continue
+        alternatives = [] if skipping is None else [(skipping.centre[name], skipping.noise(name))]
+        own = None if native is None else native[name]
+        results.append(_floats(name, got[name], dtype.to_real(), (centre, noise), own, alternatives, nan_input))
+    mismatches = [result.mismatch for result in results if result.mismatch]
+    return Comparison(
+        max(mismatches, key=lambda mismatch: (mismatch.kind == "non-finite", mismatch.ratio), default=None),
+        max((result.ratio for result in results), default=0.0),
+        min((result.bits for result in results), default=math.inf),
+        next((result.swapped for result in results if result.swapped), None),
+    )
+
+
+def _floats(
+    name: str,
+    got: Tensor,
+    dtype: torch.dtype,
+    band: tuple[Tensor, Tensor],
+    native: Tensor | None,
+    alternatives: list[tuple[Tensor, Tensor]],
+    nan_input: bool,
+) -> Comparison:
+    value, (centre, noise) = widened(got).double(), band
+    rounded = centre.to(dtype).double()
+    if native is not None:
+        # The reference passes against itself: where its own algorithm errs more than the model, so may the kernel.
+        own_error = (native - centre).abs_().nan_to_num_(0.0, 0.0)
+        noise = torch.maximum(noise, torch.maximum(own_error, row_rms(own_error)) / 2)
+        noise = noise.masked_fill(rounded.isfinite() & ~native.isfinite(), math.inf)
+        alternatives = [*alternatives, (native, torch.finfo(dtype).eps * (native.abs() + row_rms(native)) + noise)]
+    error = (value - centre).abs_()
+    ratio = (error / noise).masked_fill_(error == 0, 0.0)
+    right = (ratio <= THRESHOLD) | noise.isinf() | _same_non_finite(value, rounded)
+    # Within noise of the largest finite number, a result may round either way.
+    right |= value.isinf() & (value.sign() * centre + THRESHOLD * noise > torch.finfo(dtype).max)
+    for other, other_noise in alternatives:
+        close = other.isfinite() & ((value - other).abs_() <= THRESHOLD * other_noise)
+        right |= close | _same_non_finite(value, other)
+    finite = value.isfinite() & rounded.isfinite()
+    judged = finite & noise.isfinite()
+    size = centre.masked_fill(~judged, 0.0).norm().item()
+    bits = -math.log2(max(error.masked_fill(~judged, 0.0).norm().item() / size, 2.0**-64)) if size else math.inf
+    ratio = ratio.masked_fill_(~judged | (right & (ratio > THRESHOLD)), 0.0)
+    worst = ratio.max().item() if ratio.numel() else 0.0
+    if right.all():
+        return Comparison(None, worst, bits)
+    undefined = rounded.isnan() & (not nan_input)
+    harmless = ~right & (undefined | (~value.isfinite() & ~rounded.isfinite()))
+    misplaced = ~right & ~harmless & ~finite
+    swapped = _mismatch("non-finite", name, got, rounded, harmless, harmless)
+    mismatch = _mismatch("non-finite", name, got, rounded, misplaced, misplaced)
+    if not mismatch and (mismatch := _mismatch("value", name, got, centre, ~right & finite, ratio)):
+        typical = size / math.sqrt(max(1, int(judged.sum())))
+        gross = error.masked_fill(right | ~finite, 0.0).max().item() > _GROSS * typical
+        mismatch = replace(mismatch, ratio=worst, allowed=THRESHOLD * noise[mismatch.index].item(), gross=gross)
+    return Comparison(mismatch, worst, bits, swapped)
+
+
+def _same_non_finite(value: Tensor, other: Tensor) -> Tensor:
+    return (value.isnan() & other.isnan()) | (value.isinf() & (value == other))
+
+
+def _mismatch(
+    kind: Literal["non-finite", "value"], name: str, got: Tensor, expected: Tensor, wrong: Tensor, badness: Tensor
+) -> Mismatch | None:
+    count = int(wrong.sum())
+    if not count:
+        return None
+    flat = int(badness.double().masked_fill(~wrong, -1.0).argmax())
+    index = tuple(int(i) for i in np.unravel_index(flat, tuple(wrong.shape)))
+    element = got[index[: got.dim()]]
+    unwritten = got.is_floating_point() and bool((as_bytes(element) == 0xFF).all())
+    shown, owed = _number(widened(got)[index]), _number(expected[index])
+    return Mismatch(kind, name, shown, owed, index, count, wrong.numel(), unwritten=unwritten)
+
+
+def _number(element: Tensor) -> str:
+    value = element.item()
+    return f"{value:.8g}" if isinstance(value, float) else str(value)

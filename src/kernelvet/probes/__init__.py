@@ -1,0 +1,1 @@
+"""Inputs: the values and shapes that gates try, and the probe that names one combination of them."""

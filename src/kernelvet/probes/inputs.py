@@ -1,0 +1,111 @@
+"""Making a probe's inputs: the task's input function, with a pattern painted over its draws."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kernelvet.probes.probe import Call, Probe
+from kernelvet.probes.values import Canvas, Pattern
+from kernelvet.task.task import Draw, Edit, Sizes, Task, cuda_as
+from kernelvet.tensors import map_tensors, seed_all, tensors_in
+
+
+def derive(seed: int, *purpose: Any) -> int:
+    """A seed for one purpose, from which the check's own seed cannot be worked out."""
+    return int.from_bytes(hashlib.sha256(repr((seed, purpose)).encode()).digest()[:7])
+
+
+@dataclass(frozen=True)
+class Source:
+    """A draw that reaches the inputs."""
+
+    index: int
+    name: str  # of the arguments that it feeds
+    integer: bool
+    free: bool  # may leave the range that it was drawn from
+
+    def takes(self, pattern: Pattern) -> bool:
+        return pattern.integer == self.integer and (self.free or pattern.keeps_range)
+
+
+class Inputs:
+    def __init__(self, task: Task, seed: int, small: Sizes) -> None:
+        """The draws are studied at the sizes `small`."""
+        self.task = task
+        self.seed = seed
+        draws: list[tuple[Draw, torch.Tensor]] = []
+        plain = self._draw(Call(small), lambda draw, tensor: draws.append((draw, tensor.clone())))
+        floats = [tensor for tensor in tensors_in(plain) if tensor.is_floating_point()]
+        self.dtype = max(floats, key=torch.Tensor.numel).dtype if floats else torch.float32
+        self.finite = all(bool(tensor.float().isfinite().all()) for tensor in floats)
+        self.sources = [source for draw, drawn in draws if (source := self._study(small, plain, draw, drawn))]
+
+    def _draw(self, call: Call, edit: Edit) -> list[Any]:
+        variant = self.task.variant(call.sizes)
+        seed_all(derive(self.seed, "inputs", call.sample), "cpu")
+        with torch.no_grad(), cuda_as("cpu"):
+            return list(map_tensors(torch.Tensor.detach, variant.inputs(edit, call.sample)))
+
+    def _study(self, small: Sizes, plain: list[Any], draw: Draw, drawn: torch.Tensor) -> Source | None:
+        """Negate one draw. If the inputs that move are exactly negated, the task does nothing that needs its range."""
+        if drawn.is_complex() or drawn.dtype == torch.bool or not drawn.numel():
+            return None
+        integer = isinstance(draw.low, int) and not drawn.is_floating_point()
+
+        def negate(other: Draw, tensor: torch.Tensor) -> None:
+            if other.index == draw.index:
+                tensor.copy_(-1 - tensor if integer else -tensor)
+
+        try:
+            negated = self._draw(Call(small), negate)
+        except Exception:
+            return Source(draw.index, f"draw {draw.index}", integer, free=False)
+        moved = [
+            (position, before, after)
+            for position, arguments in enumerate(zip(plain, negated))
+            for before, after in zip(*map(tensors_in, arguments))
+            if before.shape != after.shape or not torch.equal(before, after)
+        ]
+        linear = all(
+            after.dtype != torch.bool and torch.equal(-1 - before if integer else -before, after)
+            for _, before, after in moved
+        )
+        if draw.low is None or draw.high is None:
+            free = True
+        elif isinstance(draw.low, int):
+            free = integer and linear and draw.high - draw.low > 2 and bool(moved)
+        else:
+            free = linear and (draw.low, draw.high) in ((0, 1), (-draw.high, draw.high)) and bool(moved)
+        names = dict.fromkeys(self.task.argument_name(position) for position, _, _ in moved)
+        if isinstance(draw.low, int) and not integer:
+            return None  # Whole numbers in a float tensor are labels or masks, which float patterns would spoil.
+        return Source(draw.index, " and ".join(names) or f"draw {draw.index}", integer, free)
+
+    def targets(self, pattern: Pattern) -> list[Source]:
+        return [source for source in self.sources if source.takes(pattern)]
+
+    def make(self, probe: Probe, call: Call) -> list[Any]:
+        """Raises ValueError if the task turns a finite pattern into a non-finite input."""
+        pattern, dtype = probe.values, probe.dtype or self.dtype
+        chosen = {s.index: s for s in self.targets(pattern) if probe.target in (None, s.index)} if pattern else {}
+
+        def paint(draw: Draw, tensor: torch.Tensor) -> None:
+            if pattern is None or draw.index not in chosen or not tensor.numel():
+                return
+            generator = torch.Generator().manual_seed(derive(self.seed, pattern.name, draw.index, call.sample))
+            values = pattern.paint(Canvas(tensor, draw, dtype, generator))
+            if not (chosen[draw.index].free or pattern.integer or draw.low is None or draw.high is None):
+                folded = draw.low + (draw.high - draw.low) * values.abs().clamp(max=0.999)
+                values = torch.where(values == tensor, tensor, folded)
+            tensor.copy_(values)
+
+        inputs = map_tensors(lambda t: t.to(dtype) if t.dtype == self.dtype else t, self._draw(call, paint))
+        if self.finite and (pattern.finite if pattern else probe.dtype is not None):
+            floats = [tensor for tensor in tensors_in(inputs) if tensor.is_floating_point()]
+            if not all(bool(tensor.float().isfinite().all()) for tensor in floats):
+                raise ValueError("these values are out of the input's range")
+        return list(inputs)

@@ -1,0 +1,1 @@
+"""Findings and verdicts, and their forms: JSON and the terminal."""

@@ -1,0 +1,74 @@
+"""The result of a check. `Report.to_dict` is the stored format, and `SCHEMA` is its version."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+SCHEMA = 1
+
+Verdict = Literal["pass", "fragile", "broken", "inconclusive"]
+Severity = Literal["note", "fragile", "broken"]
+Status = Literal["pass", "note", "fail", "skipped"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One thing that a gate saw."""
+
+    gate: str
+    severity: Severity
+    message: str
+    tolerance_free: bool = False  # no threshold could excuse it
+    input: str | None = None
+    where: str | None = None
+    got: str | None = None
+    expected: str | None = None
+    ratio: float | None = None  # of the error to the noise
+    cause: str | None = None
+    replay: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateResult:
+    status: Status
+    version: int
+    reason: str | None = None  # why it was skipped
+    findings: list[Finding] = field(default_factory=list)
+    probes: int = 0  # that could have caught a wrong kernel
+    not_tried: list[str] = field(default_factory=list)
+    measured: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    verdict: Verdict
+    reason: str | None = None  # why it is inconclusive
+    reference: str
+    candidate: str
+    device: str
+    seed: int
+    seconds: float
+    coverage: float | None  # the share of probes that the candidate's own kernels served
+    remarks: list[str] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+    gates: dict[str, GateResult]
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Every gate's findings, the gravest first."""
+        everything = [finding for gate in self.gates.values() for finding in gate.findings]
+        return sorted(everything, key=lambda finding: ("broken", "fragile", "note").index(finding.severity))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"schema": SCHEMA, **dataclasses.asdict(self)}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), allow_nan=False)
+
+    def __str__(self) -> str:
+        from kernelvet.report.terminal import as_text
+
+        return as_text(self)

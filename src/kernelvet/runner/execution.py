@@ -1,0 +1,109 @@
+"""What came of one request to a runner, checked field by field: the runner is not trusted to be well formed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+import torch
+
+from kernelvet.construction import Slot
+from kernelvet.runner.wire import Garbled
+
+T = TypeVar("T")
+
+Status = Literal[
+    "ok",
+    "raised",  # a Python exception: a loud refusal
+    "crashed",  # a driver error, a signal, an exit, a hang, or the memory limit
+    "unjudged",  # this machine could not run it
+    "inapplicable",  # the candidate has no backward
+    "internal",  # a fault of ours
+]
+_STATUSES = ("ok", "raised", "crashed", "unjudged", "inapplicable", "internal")
+_LONGEST_TEXT = 600
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What one compiled kernel takes."""
+
+    kernel: str
+    registers: int
+    stack: int  # bytes a thread, which is where registers spill
+    shared: int
+    tensor_columns: int
+    threads: int  # 0 if the launch decides
+
+
+@dataclass(frozen=True)
+class Execution:
+    status: Status
+    message: str = ""
+    calls: list[dict[str, torch.Tensor]] = field(default_factory=list)  # each call's outputs, as it returned
+    reread: list[dict[str, torch.Tensor]] = field(default_factory=list)  # the earlier calls' outputs, at the end
+    slots: list[Slot] = field(default_factory=list)
+    # The rest is the runner's own account, which a hostile candidate can forge.
+    launches: int = 0  # of the candidate's own kernels
+    configs: int = 0  # of its largest autotuner
+    tf32_possible: bool = True
+    oversized: bool = False  # a kernel did not fit the hardware
+    work: int = 0  # of the CPU interpreter
+    stray_read: str = ""
+    misplaced: str = ""  # an output that is not on the inputs' device
+    host_elements: int = 0  # copied from the device to the host during the calls
+    resources: list[Resources] = field(default_factory=list)
+
+
+def _typed(value: Any, kind: type[T]) -> T:
+    if type(value) is not kind:
+        raise Garbled(f"a {type(value).__name__} stands where a {kind.__name__} belongs")
+    return value
+
+
+def _text(value: Any) -> str:
+    return "".join(c if c.isprintable() else " " for c in _typed(value, str)[:_LONGEST_TEXT])
+
+
+def _outputs(value: Any) -> list[dict[str, torch.Tensor]]:
+    return [
+        {_text(name): _typed(tensor, torch.Tensor) for name, tensor in _typed(call, dict).items()}
+        for call in _typed(value, list)
+    ]
+
+
+def _slot(index: Any, shape: Any, mark: Any, constant: Any, drawn: Any, name: Any, role: Any) -> Slot:
+    sizes = tuple(_typed(size, int) for size in _typed(shape, tuple))
+    flags = _typed(constant, bool), _typed(drawn, bool)
+    return Slot(_typed(index, int), sizes, _text(mark), *flags, None if name is None else _text(name), _text(role))
+
+
+def parse(reply: Any, calls: int) -> Execution:
+    fields = _typed(reply, dict)
+    if fields.get("status") not in _STATUSES:
+        raise Garbled("it has no status")
+    try:
+        execution = Execution(
+            fields["status"],
+            _text(fields.get("message", "")),
+            _outputs(fields.get("calls", [])),
+            _outputs(fields.get("reread", [])),
+            [_slot(*row) for row in _typed(fields.get("slots", []), list)],
+            resources=[
+                Resources(_text(name), *(_typed(number, int) for number in numbers))
+                for name, *numbers in _typed(fields.get("resources", []), list)
+            ],
+            tf32_possible=_typed(fields.get("tf32_possible", True), bool),
+            oversized=_typed(fields.get("oversized", False), bool),
+            stray_read=_text(fields.get("stray_read", "")),
+            misplaced=_text(fields.get("misplaced", "")),
+            launches=_typed(fields.get("launches", 0), int),
+            configs=_typed(fields.get("configs", 0), int),
+            work=_typed(fields.get("work", 0), int),
+            host_elements=_typed(fields.get("host_elements", 0), int),
+        )
+    except (TypeError, ValueError) as error:
+        raise Garbled("a row has the wrong length") from error
+    if execution.status == "ok" and (len(execution.calls), len(execution.reread)) != (calls, max(0, calls - 1)):
+        raise Garbled("it answers another number of calls")
+    return execution

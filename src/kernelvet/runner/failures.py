@@ -1,0 +1,69 @@
+"""Telling what an exception from the candidate's code means."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from typing import Any
+
+import torch
+from triton.compiler.errors import CompilationError
+from triton.runtime.errors import OutOfResources
+
+from kernelvet.calling import NoBackward
+from kernelvet.errors import one_line
+from kernelvet.runner.signals import CannotJudge, DeviceFault
+
+_OUT_OF_MEMORY = re.compile(r"out of memory|STATUS_ALLOC_FAILED|ALLOCATION_FAILED|can't allocate memory")
+_DRIVER = re.compile(
+    r"CUDA error|Triton Error \[CUDA\]|CUDA driver error|illegal memory access|invalid configuration argument"
+    r"|misaligned address|too many resources requested|unspecified launch failure|device-side assert"
+)
+_NO_GPU = re.compile(
+    r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|from the 'CPU' backend|libcuda\.so|CUDA_HOME"
+    r"|not implemented (?:for|on) CPU",
+    re.IGNORECASE,
+)
+_COMPILER_ERROR = re.compile(r"(?:error|undefined symbol)\b ?(?:#\S+)?:.*")
+
+
+def classify(error: BaseException, on_gpu: bool, filename: str) -> dict[str, Any]:
+    """The status and message of the reply."""
+    text = str(error)
+    if isinstance(error, NoBackward):
+        return {"status": "inapplicable"}
+    if isinstance(error, CannotJudge):
+        return {"status": "unjudged", "message": text}
+    if isinstance(error, SystemExit | KeyboardInterrupt):
+        return {"status": "crashed", "message": f"tries to exit its process ({one_line(error)})"}
+    if isinstance(error, torch.OutOfMemoryError) or (on_gpu and _OUT_OF_MEMORY.search(text)):
+        return {"status": "unjudged", "message": "the device ran out of memory"}
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
+        return {"status": "crashed", "message": "asks for more memory than the host has"}
+    if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
+        return {"status": "unjudged", "message": f"the candidate imports {error.name}, which is not installed"}
+    if not on_gpu and _NO_GPU.search(text):
+        return {"status": "unjudged", "message": f"the candidate needs a GPU ({one_line(error, 120)})"}
+    message = _summary(error) + _line(error, filename)
+    if isinstance(error, DeviceFault) or (_DRIVER.search(text) and "building extension" not in text):
+        return {"status": "crashed", "message": f"ends in a driver error: {message}"}
+    return {"status": "raised", "message": message, "oversized": isinstance(error, OutOfResources)}
+
+
+def _summary(error: BaseException) -> str:
+    """Compilers bury the cause under source listings and build logs."""
+    if isinstance(error, CompilationError):
+        while isinstance(error.__cause__, Exception) and not getattr(error, "error_message", None):
+            error = error.__cause__
+        cause = getattr(error, "error_message", None) or one_line(error)
+        return f"Triton cannot compile it: {str(cause).strip().splitlines()[0][:300]}"
+    if "building extension" in str(error) and (match := _COMPILER_ERROR.search(str(error))):
+        return f"the extension does not compile: {match[0][:300]}"
+    return one_line(error)
+
+
+def _line(error: BaseException, filename: str) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == filename]
+    if not frames:
+        return ""
+    return f" (line {frames[-1].lineno})" if str(error) else f" (line {frames[-1].lineno}: {frames[-1].line})"

@@ -1,0 +1,156 @@
+"""Watching the candidate's own kernels: Triton launches, autotuning, and extensions."""
+
+from __future__ import annotations
+
+import functools
+import shutil
+import types
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+import triton.compiler
+from torch.utils import cpp_extension
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.errors import OutOfResources, PTXASError
+from triton.runtime.jit import JITFunction
+
+from kernelvet.runner.signals import CannotJudge
+
+_DOES_NOT_FIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
+
+
+class Kernels:
+    """Installed once in a runner. Autotuners never time: each probe names the config to use."""
+
+    def __init__(self, on_gpu: bool, compiling: Callable[[], AbstractContextManager[None]]) -> None:
+        self.on_gpu = on_gpu
+        self.compiling = compiling
+        self.libraries: list[str] = []  # the extensions built so far
+        self.gave_up: str | None = None
+        self._tuners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.begin(config=0, tune=False)
+        self._watch_launches()
+        self._steer_autotuners()
+        cpp_extension.load_inline = self._building(cpp_extension.load_inline)
+        cpp_extension.load = self._building(cpp_extension.load)
+
+    def begin(self, config: int, tune: bool) -> None:
+        """With `tune`, an autotuner that meets a new key runs every config once, as it would to time them."""
+        self.config, self.tune = config, tune
+        self.launches = self.configs = 0
+        self.launched: dict[int, Any] = {}
+        for tuner in self._tuners.values():
+            tuner.cache.clear()
+
+    def tf32_possible(self) -> bool:
+        """False only when every kernel that ran is known to multiply in full precision."""
+        try:
+            pytorch = torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32
+        except RuntimeError:  # Raised once the newer precision settings have been used.
+            return True
+        if pytorch or self.libraries or not self.launched:
+            return True
+        return any(
+            "inputPrecision = " in kernel.asm.get("ttir", "inputPrecision = ") for kernel in self.launched.values()
+        )
+
+    def _watch_launches(self) -> None:
+        run = JITFunction.run
+
+        def watched(function: Any, *args: Any, **kwargs: Any) -> Any:
+            kernel = run(function, *args, **kwargs)
+            if not kwargs.get("warmup"):
+                self.launches += 1
+                if kernel is not None:
+                    self.launched[id(kernel)] = kernel
+            return kernel
+
+        JITFunction.run = watched
+        if self.on_gpu:
+            triton.compiler.compile = self._while_compiling(triton.compiler.compile)
+            loading = triton.compiler.CompiledKernel._init_handles
+            slow_loading = self._while_compiling(loading)  # It builds the launcher with a C compiler.
+            triton.compiler.CompiledKernel._init_handles = lambda k: (slow_loading if k.module is None else loading)(k)
+
+    def _while_compiling(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            with self.compiling():
+                return function(*args, **kwargs)
+
+        return wrapped
+
+    def _steer_autotuners(self) -> None:
+        run, prune, bench = Autotuner.run, Autotuner.prune_configs, Autotuner._bench
+
+        def rotated(tuner: Any, kwargs: Any) -> list[Any]:
+            configs = list(prune(tuner, kwargs))
+            self.configs = max(self.configs, len(configs))
+            start = (self.config + tuner.passed_over) % len(configs)
+            return configs[start:] + configs[:start] if self.tune else [configs[start]]
+
+        def once(call: Callable[[], None], quantiles: Any) -> list[float]:
+            call()
+            return [0.0]
+
+        def untimed(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+            return bench(tuner, *args, **kwargs) if self.tune else [0.0]
+
+        def first_that_fits(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+            self._tuners[id(tuner)] = tuner
+            tuner.cache_results, tuner.do_bench, tuner.passed_over = False, once, 0
+            while True:
+                try:
+                    return run(tuner, *args, **kwargs)
+                except _DOES_NOT_FIT:
+                    tuner.passed_over += 1
+                    if self.tune or tuner.passed_over >= len(tuner.configs):
+                        raise
+                    tuner.cache.clear()
+
+        Autotuner.run, Autotuner.prune_configs, Autotuner._bench = first_that_fits, rotated, untimed
+
+    def _building(self, build: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(build)
+        def built(*args: Any, **kwargs: Any) -> Any:
+            if reason := self._cannot_build(args, kwargs):
+                self.gave_up = reason
+                raise CannotJudge(reason)
+            with self.compiling():
+                library = build(*args, **kwargs)
+            path = getattr(library, "__file__", library)
+            if isinstance(path, str) and path not in self.libraries:
+                self.libraries.append(path)
+                for name, function in list(getattr(library, "__dict__", {}).items()):
+                    if isinstance(function, types.BuiltinFunctionType):
+                        setattr(library, name, self._counted(function))
+            return library
+
+        return built
+
+    def _cannot_build(self, args: Any, kwargs: dict[str, Any]) -> str | None:
+        sources = kwargs.get("sources", args[1] if len(args) > 1 else [])
+        files = [sources] if isinstance(sources, str) else sources
+        cuda = kwargs.get("with_cuda") or kwargs.get("cuda_sources") or (len(args) > 2 and args[2])
+        if cuda or any(str(file).endswith((".cu", ".cuh")) for file in files):
+            if not self.on_gpu:
+                return "the candidate is written in CUDA, which needs a GPU"
+            if not (cpp_extension.CUDA_HOME and Path(cpp_extension.CUDA_HOME, "bin", "nvcc").exists()):
+                return "the candidate is written in CUDA, and nvcc was not found: set CUDA_HOME"
+        for tool in ("ninja", cpp_extension.get_cxx_compiler().split()[0]):
+            if not shutil.which(tool):
+                return f"the candidate is a C++ extension, and {tool} was not found"
+        return None
+
+    def _counted(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            self.launches += 1
+            return function(*args, **kwargs)
+
+        return counted

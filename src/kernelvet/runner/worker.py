@@ -1,0 +1,239 @@
+"""The runner process: it loads the candidate, calls it on the inputs it is sent, and returns the bytes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib.util
+import linecache
+import os
+import pickle
+import resource
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernelvet import calling, construction
+from kernelvet.errors import one_line
+from kernelvet.hardware import DEFAULT_ARCH, SHARED_MEMORY
+from kernelvet.runner import cpu, wire
+from kernelvet.runner.failures import classify
+from kernelvet.runner.kernels import Kernels
+from kernelvet.runner.memory import MemoryWatcher, guarded
+from kernelvet.runner.resources import extension_resources, triton_resources
+from kernelvet.tensors import map_tensors, seed_all
+
+Message = dict[str, Any]
+
+_MODULE = "kernelvet_candidate"
+
+
+def preload() -> None:
+    """The slow work that every runner would repeat."""
+    cpu.preload()
+
+
+class _Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._lock = threading.RLock()
+        self._depth = 0
+
+    def send(self, message: Any) -> None:
+        with self._lock:
+            wire.send(self._connection.sendall, message)
+
+    def receive(self) -> Message:
+        return dict(wire.receive(self._read_into, pickles=True))
+
+    def _read_into(self, data: memoryview) -> None:
+        while len(data):
+            if not (count := self._connection.recv_into(data)):
+                os._exit(0)
+            data = data[count:]
+
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Tell the judge, which keeps the compiler's time off the candidate's clock."""
+        self._nest(1)
+        try:
+            yield
+        finally:
+            self._nest(-1)
+
+    def _nest(self, step: int) -> None:
+        with self._lock:
+            self._depth += step
+            self.send(self._depth > 0)
+
+
+def serve(connection: socket.socket) -> None:
+    connection.set_inheritable(False)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    channel = _Channel(connection)
+    try:
+        worker = _Worker(channel.receive(), channel)
+        channel.send({"status": "ok"})
+        steps = {"load": worker.load, "describe": worker.describe, "run": worker.run}
+        while True:
+            request = channel.receive()
+            channel.send(steps[request["do"]](request))
+    except Exception as error:
+        out_of_memory = "out of memory" in str(error)
+        message = "the device ran out of memory" if out_of_memory else f"the runner failed: {one_line(error)}"
+        channel.send({"status": "unjudged" if out_of_memory else "internal", "message": message})
+
+
+class _Worker:
+    def __init__(self, setup: Message, channel: _Channel) -> None:
+        os.environ.clear()
+        os.environ.update(setup["environment"], TORCH_EXTENSIONS_DIR=setup["scratch"])
+        os.chdir(setup["cwd"])
+        sys.path[:] = setup["path"]
+        self.device: str = setup["device"]
+        self.arch: int | None = setup["arch"]
+        self.file = Path(setup["scratch"], f"{_MODULE}.py")
+        sys.argv[:] = [str(self.file)]
+        self.channel = channel
+        # PyTorch's share of the work must not blur the kernel's: no TF32, and no algorithm whose bits vary.
+        torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cudnn.deterministic = True
+        self.interpreter: cpu.Interpreter | None = None
+        self._pretence = contextlib.ExitStack()
+        if self.device == "cuda":
+            torch.zeros(1, device="cuda")
+            os.environ.setdefault("TORCH_CUDA_ARCH_LIST", "{}.{}".format(*torch.cuda.get_device_capability()))
+        else:
+            os.environ.update(TORCHDYNAMO_DISABLE="1", CUDA_VISIBLE_DEVICES="")
+            arch = self.arch or DEFAULT_ARCH
+            self.interpreter = cpu.install(arch, SHARED_MEMORY[arch], channel.compiling)
+            self._pretence.enter_context(cpu.pretend_cuda(arch))
+        self.kernels = Kernels(self.device == "cuda", channel.compiling)
+        self.build: Callable[..., Any]
+
+    def _attempt(self, step: Callable[[], Message], request: Message) -> Message:
+        """Run code of the candidate's."""
+        self.kernels.begin(request.get("config", 0), request.get("tune", False))
+        if self.interpreter:
+            self.interpreter.begin(request.get("budget", 10**9), request.get("compile", False))
+        try:
+            reply = {"status": "ok", **step()}
+            self._finish_launches()
+        except BaseException as error:
+            reply = classify(error, self.device == "cuda", str(self.file))
+            try:
+                self._finish_launches()
+            except RuntimeError as fault:
+                reply = classify(fault, True, str(self.file))
+        if reason := self.kernels.gave_up or (self.interpreter and self.interpreter.gave_up):
+            return {"status": "unjudged", "message": reason}
+        return reply
+
+    def _finish_launches(self) -> None:
+        """A failed launch in an extension is reported by the next launch, so make one."""
+        if self.device == "cuda":
+            torch.ones(1, device="cuda")
+            torch.cuda.synchronize()
+
+    def load(self, request: Message) -> Message:
+        def step() -> Message:
+            seed_all(0, self.device)
+            if request["pickled"] is None:
+                self.build = getattr(self._import(request["code"], request["folder"]), request["entry"])
+                return {}
+            for name, lines in request["sources"].items():
+                linecache.cache[name] = (len(lines), None, lines, name)
+            loaded = pickle.loads(request["pickled"])
+            is_module = isinstance(loaded, torch.nn.Module)
+            self.build = lambda: construction.fresh_copy(loaded) if is_module else loaded
+            return {}
+
+        reply = self._attempt(step, request)
+        if reply["status"] == "raised" and request["pickled"] is not None:
+            return {"status": "unjudged", "message": f"the runner cannot load the callable: {reply['message']}"}
+        return reply
+
+    def _import(self, code: str, folder: str | None) -> Any:
+        """Triton reads a kernel's source from its file, so the code needs one."""
+        self.file.write_bytes(b"\xef\xbb\xbf" + code.encode(errors="replace"))
+        if folder:
+            sys.path.append(folder)
+        specification = importlib.util.spec_from_file_location(_MODULE, self.file)
+        assert specification is not None
+        module = sys.modules[_MODULE] = importlib.util.module_from_spec(specification)
+        if folder:  # An extension's sources are found beside the candidate's own file.
+            module.__file__ = str(Path(folder, self.file.name))
+        exec(compile(code, str(self.file), "exec", dont_inherit=True), vars(module))
+        return module
+
+    def _builder(self, request: Message) -> Callable[[], Any]:
+        seed_all(request["seed"], self.device)
+        args, kwargs = request["init"]
+        return lambda: self.build(*args, **kwargs)
+
+    def describe(self, request: Message) -> Message:
+        def step() -> Message:
+            return {"slots": [dataclasses.astuple(slot) for slot in construction.describe(self._builder(request))[1]]}
+
+        return self._attempt(step, request)
+
+    def run(self, request: Message) -> Message:
+        watcher = MemoryWatcher()
+        reply = self._attempt(lambda: self._calls(request, watcher), request)
+        reply.update(launches=self.kernels.launches + watcher.custom_calls, configs=self.kernels.configs)
+        reply.update(host_elements=watcher.host_elements, tf32_possible=self.kernels.tf32_possible())
+        if request["inspect"] and reply["status"] == "ok":
+            with self.channel.compiling():
+                rows = triton_resources(self.kernels.launched.values(), self.arch)
+                reply["resources"] = rows + extension_resources(self.kernels.libraries)
+        if self.interpreter:
+            reply["work"] = int(self.interpreter.work)
+            for stray in self.interpreter.stray:
+                where = f"outside {stray.argument} (at element {stray.offset:,} of it) in {stray.kernel}"
+                if not stray.write:
+                    reply.setdefault("stray_read", f"reads {where}")
+                elif reply["status"] == "ok":
+                    return {**reply, "status": "crashed", "message": f"writes {where}", "calls": [], "reread": []}
+        elif torch.cuda.memory_reserved() > 2**28 and reply["status"] != "crashed":
+            torch.cuda.empty_cache()
+        return reply
+
+    def _calls(self, request: Message, watcher: MemoryWatcher) -> Message:
+        model = construction.construct(self._builder(request), request["overrides"])
+        model = construction.place(model, self.device, request["cast"], request["training"])
+        returned, snapshots = [], []
+        for sample, seed in request["calls"]:
+            inputs = map_tensors(lambda tensor: guarded(tensor, self.device), request["inputs"][sample])
+            seed_all(seed, self.device)
+            with watcher:
+                if request["gradients"]:
+                    outputs = calling.backward(model, inputs, **request["gradients"])
+                else:
+                    outputs = calling.forward(model, inputs)
+            self._finish_launches()
+            returned.append(outputs)
+            snapshots.append(_snapshot(outputs, request["rows"]))
+        elsewhere = [(name, out.device) for name, out in returned[-1].items() if out.device.type != self.device]
+        return {
+            "calls": snapshots,
+            "reread": [_snapshot(outputs, request["rows"]) for outputs in returned[:-1]],
+            "misplaced": "{} is on {}".format(*elsewhere[0]) if elsewhere else "",
+        }
+
+
+def _snapshot(outputs: dict[str, torch.Tensor], rows: tuple[int, list[int]] | None) -> dict[str, torch.Tensor]:
+    """Host copies of the outputs. `rows` is the expected length of the first axis, and the rows that are wanted."""
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.detach().to_dense()
+        if rows and tensor.shape[:1] == (rows[0],):
+            tensor = tensor[rows[1]]
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor).as_subclass(torch.Tensor)
+
+    return {name: copy(tensor) for name, tensor in outputs.items()}

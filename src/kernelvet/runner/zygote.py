@@ -1,0 +1,64 @@
+"""The process that runners are forked from. It has imported torch and triton, and never touches CUDA or a candidate.
+
+It is a fresh interpreter, not a fork of the judge, so a runner inherits no expected output and no seed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import struct
+import sys
+
+FORK, REAP = 0, 1
+REQUEST = struct.Struct("<Bq")
+REPLY = struct.Struct("<q")
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+def _serve(control: socket.socket) -> None:
+    from kernelvet.runner import worker
+
+    worker.preload()
+    runners: set[int] = set()
+    try:
+        while True:
+            request, descriptors, _, _ = socket.recv_fds(control, REQUEST.size, 1)
+            if not request:
+                return
+            kind, pid = REQUEST.unpack(request)
+            if kind == REAP:
+                runners.discard(pid)
+                control.sendall(REPLY.pack(_reap(pid)))
+                continue
+            if not (pid := os.fork()):
+                try:
+                    control.close()
+                    os.setsid()
+                    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+                    worker.serve(socket.socket(fileno=descriptors[0]))
+                finally:
+                    os._exit(1)
+            os.close(descriptors[0])
+            runners.add(pid)
+            control.sendall(REPLY.pack(pid))
+    finally:
+        for pid in runners:
+            _reap(pid)
+
+
+def _reap(pid: int) -> int:
+    """End a runner and its process group. One that had already ended keeps its own exit code."""
+    for kill in (os.killpg, os.kill):
+        with contextlib.suppress(ProcessLookupError):
+            kill(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def main() -> None:
+    with contextlib.suppress(ConnectionError):
+        _serve(socket.socket(fileno=int(sys.argv[1])))
+    os._exit(0)

@@ -1,0 +1,151 @@
+"""What a task costs at some sizes, found without paying for it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from kernelvet.construction import model_tensors
+from kernelvet.task.task import Variant, cuda_as
+from kernelvet.tensors import Watcher, map_tensors, named_outputs, op_name, tensors_in
+
+Shape = tuple[int, ...]
+
+# Below this cost a real run is quicker than the meta device, whose first use takes two seconds of imports.
+_QUICK = 2**22
+_REAL_AT_MOST = 2**28
+_MATMULS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
+_ALONG_A_DIMENSION = frozenset({"_softmax", "_log_softmax", "_safe_softmax", "cumsum", "logcumsumexp"})
+_NORMALISING = frozenset({"native_layer_norm", "native_group_norm", "native_batch_norm", "_fused_rms_norm"})
+_REDUCING = frozenset(
+    {"sum", "nansum", "mean", "var", "std", "var_mean", "std_mean", "logsumexp", "linalg_vector_norm", "norm", "trace"}
+    | {"avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "nll_loss_forward"}
+    | {"mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits"}
+)
+_SCATTERING = frozenset({"index_put", "index_add", "scatter_add", "scatter_reduce"})
+
+
+@dataclass(frozen=True)
+class Measure:
+    inputs: tuple[Shape, ...]
+    weights: tuple[Shape, ...]
+    outputs: tuple[Shape, ...]
+    arguments: str  # the constructor's, to tell whether one model serves two variants
+    cost: int  # elements touched, plus an eighth of the multiply-adds
+    largest: int  # elements in the largest tensor
+    reduction: int  # terms in the longest sum
+
+
+class _TooCostly(BaseException):
+    pass
+
+
+class _Meter(Watcher):
+    def __init__(self, limit: float) -> None:
+        super().__init__()
+        self.limit = limit
+        self.cost = self.largest = self.reduction = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.is_view:
+            return func(*args, **(kwargs or {}))
+        name = op_name(func).removesuffix("_")
+        if self.cost + _predicted(func, name, args) > self.limit:
+            raise _TooCostly
+        result = func(*args, **(kwargs or {}))
+        if outputs := tensors_in(result):
+            size = outputs[0].numel()
+            terms = _terms(name, args, outputs)
+            contracts = name in _MATMULS or name == "convolution" or "attention" in name
+            self.cost += size + (size * terms // 8 if contracts else 0)
+            self.largest = max(self.largest, size)
+            self.reduction = max(self.reduction, terms)
+        return result
+
+
+def _predicted(func: Any, name: str, args: Any) -> int:
+    """A bound on the result's size for the operations that can make much from little."""
+    tensors = tensors_in(args)
+    if name in _MATMULS:
+        left, right = args[_MATMULS[name] :][:2]
+        return left.numel() * (right.shape[-1] if right.dim() > 1 else 1) // min(8, max(1, left.shape[-1]))
+    if name == "convolution" or "attention" in name or "cdist" in name:
+        return int(tensors[0].numel() * tensors[1].numel() // max(1, 8 * tensors[0].shape[1]) ** 2)
+    if name == "diag_embed":
+        return int(args[0].numel() * args[0].shape[-1])
+    if name in ("eye", "arange"):
+        return math.prod(max(1, abs(int(arg))) for arg in args) * (int(args[0]) if name == "eye" else 1)
+    if torch.Tag.pointwise in func.tags and tensors:
+        return math.prod(np.broadcast_shapes(*(tensor.shape for tensor in tensors)))
+    for argument, value in zip(func._schema.arguments, args):
+        if argument.name in ("size", "repeats"):
+            return math.prod(value) * (args[0].numel() if argument.name == "repeats" else 1)
+    return max((tensor.numel() for tensor in tensors), default=0)
+
+
+def _terms(name: str, args: Any, outputs: list[torch.Tensor]) -> int:
+    if name in _MATMULS:
+        return int(args[_MATMULS[name]].shape[-1])
+    if name == "convolution":
+        return convolution_terms(args[1], args[3], args[6], args[8])
+    if "attention" in name:
+        return int(args[1].shape[-2])
+    if name in _ALONG_A_DIMENSION:
+        return int(args[0].shape[args[1]]) if args[0].dim() else 1
+    if name in _NORMALISING:
+        return int(args[0].numel() // outputs[1].numel()) if outputs[1].numel() else 0
+    if name in _REDUCING:
+        return int(args[0].numel() // max(1, outputs[0].numel()))
+    if name in _SCATTERING:
+        return int(tensors_in(args)[1].numel())
+    return 0
+
+
+def convolution_terms(weight: torch.Tensor, stride: list[int], transposed: bool, groups: int) -> int:
+    """The products in one output element of a convolution."""
+    if not transposed:
+        return math.prod(weight.shape[1:])
+    taps = math.prod(math.ceil(size / stride[axis % len(stride)]) for axis, size in enumerate(weight.shape[2:]))
+    return weight.shape[0] // groups * taps
+
+
+def measure(variant: Variant) -> Measure:
+    """Raises whatever the reference raises at these sizes."""
+    try:
+        return _run(variant, "cpu", _QUICK)
+    except _TooCostly:
+        pass
+    try:
+        return _run(variant, "meta", math.inf)
+    except Exception:
+        pass  # The meta device has no values, and the reference may need them. A real run tells.
+    try:
+        return _run(variant, "cpu", _REAL_AT_MOST)
+    except _TooCostly:
+        return _run(variant, "meta", math.inf, forward=False)
+
+
+def _run(variant: Variant, device: str, limit: float, forward: bool = True) -> Measure:
+    with torch.no_grad(), torch.device(device), cuda_as(device), _Meter(limit) as meter:
+        args, kwargs = variant.init_args()
+        model = variant.build(*args, **kwargs)
+        if isinstance(model, torch.nn.Module):
+            model = model.to(device)
+        inputs = map_tensors(lambda tensor: tensor.to(device), variant.inputs(lambda draw, tensor: None, 0))
+        shapes = _shapes(tensors_in(inputs))
+        meter.cost = meter.reduction = 0
+        outputs = named_outputs(model(*inputs)) if forward else {}
+    weights = _shapes([tensor for _, tensor, _ in model_tensors(model)])
+    held = [math.prod(shape) for shape in shapes + weights]
+    cost = meter.cost + sum(held) if forward else max(_REAL_AT_MOST, 8 * sum(held))
+    arguments = repr(map_tensors(lambda tensor: tuple(tensor.shape), (args, kwargs)))
+    largest = max([meter.largest, *held])
+    return Measure(shapes, weights, _shapes(list(outputs.values())), arguments, cost, largest, meter.reduction)
+
+
+def _shapes(tensors: list[torch.Tensor]) -> tuple[Shape, ...]:
+    return tuple(tuple(tensor.shape) for tensor in tensors)

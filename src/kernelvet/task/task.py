@@ -1,0 +1,90 @@
+"""A task: a reference, a way to draw its inputs, and the sizes that can be varied."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+# The size knobs that differ from the task's own, sorted by name. `()` is the task's own shape.
+Sizes = tuple[tuple[str, int], ...]
+OWN: Sizes = ()
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One random tensor that the task's inputs are made from."""
+
+    index: int
+    low: float | None = None  # the range of a uniform or integer draw
+    high: float | None = None
+
+
+# Sees each draw before the task builds on it, and may overwrite it.
+Edit = Callable[[Draw, torch.Tensor], None]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The task at one choice of sizes."""
+
+    build: Callable[..., Any]
+    inputs: Callable[[Edit, int], list[Any]]  # the integer tells one sample from another
+    init_args: Callable[[], tuple[list[Any], dict[str, Any]]] = field(default=lambda: ([], {}))
+
+    def model(self) -> Any:
+        args, kwargs = self.init_args()
+        return self.build(*args, **kwargs)
+
+
+class Task(ABC):
+    name: str
+    key: str | None = None  # equal for equal tasks, so that their checks share the oracle's work
+    knobs: Mapping[str, int]  # integers that may be sizes, with the task's own values
+    argument_names: tuple[str, ...] = ()
+
+    @abstractmethod
+    def variant(self, sizes: Sizes) -> Variant:
+        """Raises if the task does not take these sizes."""
+
+    def resized(self, sizes: Sizes, changes: Mapping[str, int]) -> Sizes:
+        merged = {**dict(sizes), **changes}
+        return tuple(sorted((name, value) for name, value in merged.items() if self.knobs.get(name) != value))
+
+    def argument_name(self, index: int) -> str:
+        return self.argument_names[index] if index < len(self.argument_names) else f"input {index}"
+
+
+class _Redirect(TorchFunctionMode):
+    def __init__(self, device: str) -> None:
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is torch.Tensor.cuda:
+            return args[0].to(self.device)
+        if func is torch.Tensor.to:
+            args = [self.device if _names_cuda(arg) else arg for arg in args]
+        if _names_cuda(kwargs.get("device")):
+            kwargs["device"] = self.device
+        return func(*args, **kwargs)
+
+
+def _names_cuda(value: Any) -> bool:
+    return isinstance(value, str | torch.device) and str(value).startswith("cuda")
+
+
+@contextmanager
+def cuda_as(device: str) -> Iterator[None]:
+    """Run a reference that names CUDA on another device."""
+    if device == "cuda":
+        yield
+    else:
+        with _Redirect(device):
+            yield
