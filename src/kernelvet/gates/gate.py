@@ -15,7 +15,7 @@ from kernelvet.judge.reference import SMALL
 from kernelvet.judge.trial import Trial
 from kernelvet.probes.probe import Probe
 from kernelvet.probes.shapes import long_reductions
-from kernelvet.probes.values import Pattern
+from kernelvet.probes.values import SIGNED, Pattern
 from kernelvet.report.model import Finding, GateResult, Severity, Status
 from kernelvet.tensors import HALVES
 
@@ -67,7 +67,7 @@ class Inquiry:
         """Each pattern in each input that can take it, if the candidate serves the plain probe at all."""
         for pattern in patterns:
             sources = self.lab.reference.inputs.targets(pattern)
-            if sources and not self.serves(plain):
+            if sources and not self._ready(plain, pattern):
                 return
             for source in sources[:_MOST_INPUTS_IN_TURN]:
                 yield replace(plain, values=pattern, target=source.index if len(sources) > 1 else None)
@@ -77,8 +77,17 @@ class Inquiry:
     def at_once(self, plain: Probe, *patterns: Pattern) -> Iterator[Probe]:
         """Each pattern in all the inputs together."""
         for pattern in patterns:
-            if self.lab.reference.inputs.targets(pattern) and self.serves(plain):
+            if self.lab.reference.inputs.targets(pattern) and self._ready(plain, pattern):
                 yield replace(plain, values=pattern)
+
+    def _ready(self, plain: Probe, pattern: Pattern) -> bool:
+        """A kernel that is wrong for negative values would fail nearly every hard pattern for that reason alone."""
+        if not self.serves(plain):
+            return False
+        if pattern.ordinary or pattern.keeps_range or not pattern.finite or self.gate.id == "CMP-01":
+            return True
+        signed = replace(self.base, values=SIGNED)
+        return self.lab.run(signed).status != "judged" or self.serves(signed)
 
     def serves(self, plain: Probe) -> bool:
         """Hard values say nothing new where ordinary ones are refused or already come out wrong."""

@@ -1,4 +1,4 @@
-"""The first probes: they settle how the weights match, the sizes that most probes use, and the candidate's precision."""
+"""The first probes. They settle how weights match, the sizes that most probes use, and the candidate's precision."""
 
 from __future__ import annotations
 
@@ -79,9 +79,9 @@ def _first_run(lab: Lab, sizes: Sizes) -> Trial:
 def _lighter(lab: Lab, trial: Trial) -> Trial:
     """Some kernels take far more work to interpret than the task's size suggests."""
     sizer, sizes = lab.sizer, trial.probe.sizes
-    if trial.status != "skipped" and trial.execution.work <= _COMFORTABLE_WORK:
+    if not trial.execution.too_slow and trial.execution.work <= _COMFORTABLE_WORK:
         return trial
-    factor = 16 if trial.status == "skipped" else trial.execution.work / _COMFORTABLE_WORK
+    factor = 16 if trial.execution.too_slow else trial.execution.work / _COMFORTABLE_WORK
     for floor in (8, 4):
         sizes = sizer.shrink(sizes, min(SMALL, sizer.cost(trial.probe.sizes)) / factor, sizer.dimensions, floor)
     if sizes == trial.probe.sizes or not lab.reference.informative(sizes):
@@ -95,14 +95,18 @@ def _weigh_own_shape(lab: Lab, trial: Trial) -> None:
     if Probe() in lab.rungs:
         return
     limit = _COSTLIEST_SAMPLED_ON_A_CPU if lab.reference.rows(Probe()) else _COSTLIEST_ON_A_CPU
-    if own.cost > limit or own.largest > _LARGEST_ON_A_CPU or trial.execution.work * own.cost / lab.sizer.cost(trial.probe.sizes) > 16 * OWN_WORK:
+    if (
+        own.cost > limit
+        or own.largest > _LARGEST_ON_A_CPU
+        or trial.execution.work * own.cost / lab.sizer.cost(trial.probe.sizes) > 16 * OWN_WORK
+    ):
         lab.own_skipped = _TOO_LARGE
     elif (first := lab.run(Probe())).status == "skipped" and first.execution.status == "unjudged":
         lab.own_skipped = first.reason if first.input else lab.own_skipped
 
 
 def _climb(lab: Lab, rungs: list[Sizes], first: Trial) -> Trial:
-    """The candidate fails the smallest stand-in. Find one that it gets right, or other gates would repeat that fault."""
+    """The candidate fails the smallest stand-in. Find one that it gets right, so that gates find new faults."""
     own = lab.run(Probe())
     if own.status in ("judged", "crashed") and not own.usable:
         return first

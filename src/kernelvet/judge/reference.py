@@ -333,9 +333,10 @@ def undisturbed(device: str) -> Iterator[None]:
     torch.set_num_threads(1)
     try:
         devices = [torch.cuda.current_device()] if device == "cuda" else []
-        with torch.random.fork_rng(devices), warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
-            with torch.device("cpu") if torch.get_default_device().type != "cpu" else contextlib.nullcontext():
-                yield
+        on_cpu = torch.device("cpu") if torch.get_default_device().type != "cpu" else contextlib.nullcontext()
+        quiet = warnings.catch_warnings(action="ignore")
+        with torch.random.fork_rng(devices), quiet, torch.inference_mode(False), on_cpu:
+            yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)

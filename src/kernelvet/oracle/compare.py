@@ -68,13 +68,12 @@ def judge(expectation: Expectation, got: Outputs, model: Model, *, nan_input: bo
 
 
 def has_power(expectation: Expectation, model: Model, other: Outputs | None, *, nan_input: bool) -> bool:
-    """Whether zeros, a constant and `other`, the output for another input, would each fail."""
+    """Whether zeros, `other` (the output for another input) and a constant taken from it would each fail."""
     own = expectation.trace.native
     decoys = [{name: torch.zeros_like(tensor) for name, tensor in own.items()}]
-    if sum(tensor.numel() for tensor in own.values()) > 1:
-        decoys.append({name: t.flatten()[:1].expand(t.numel()).reshape(t.shape) for name, t in own.items()})
     if other is not None and not _structure(expectation, other):
-        decoys.append({name: other[name].to(tensor.device) for name, tensor in own.items()})
+        other = {name: other[name].to(tensor.device) for name, tensor in own.items()}
+        decoys += [other, {name: t.flatten()[:1].expand(t.numel()).reshape(t.shape) for name, t in other.items()}]
     band = expectation.band(model, _schedule(expectation)[0])
     return all(_compare(expectation, decoy, band, nan_input).mismatch for decoy in decoys)
 
@@ -170,7 +169,8 @@ def _floats(
         own_error = (native - centre).abs_().nan_to_num_(0.0, 0.0)
         noise = torch.maximum(noise, torch.maximum(own_error, row_rms(own_error)) / 2)
         noise = noise.masked_fill(rounded.isfinite() & ~native.isfinite(), math.inf)
-        alternatives = [*alternatives, (native, torch.finfo(dtype).eps * (native.abs() + row_rms(native)) + noise)]
+        instead = torch.finfo(dtype).eps * (native.abs() + row_rms(native))
+        alternatives = [*alternatives, (native, instead.masked_fill(rounded.isfinite(), 0.0))]
     error = (value - centre).abs_()
     ratio = (error / noise).masked_fill_(error == 0, 0.0)
     right = (ratio <= THRESHOLD) | noise.isinf() | _same_non_finite(value, rounded)

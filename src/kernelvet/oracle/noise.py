@@ -19,12 +19,12 @@ AMPLIFICATION = THRESHOLD / 2
 
 # Adding n terms that round the same way each time errs by about n/8 roundings, not sqrt(n).
 _BIAS = 1 / 8
-# Rounding to nearest errs by about a third of the unit roundoff on average. A model that is to explain an error uses
-# that, not the bound, or it would explain errors of several percent.
+# Rounding to nearest errs by about a third of the unit roundoff on average. A 16-bit result is computed in fp32 and
+# only rounded, so it gets that and not the bound, which would excuse errors of tens of percent.
 _TYPICAL_ROUNDING = 0.35
 # Tensor cores truncate TF32 operands to 10 bits. Each product shrinks by 7e-4 on average and scatters by 3e-4 about
 # that, which is 4 times less than bf16 operands scatter: these keep the two apart at the threshold.
-_TF32_SHRINK = 1.3e-4
+_TF32_SHRINK = 1.8e-4
 _TF32_SCATTER = 2.2e-4
 
 
@@ -58,10 +58,12 @@ class Arithmetic:
 
     def begin(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
-        self.u = unit_roundoff(dtype)
+        self.u = unit_roundoff(dtype) * (_TYPICAL_ROUNDING if dtype in HALVES else 1.0)
         self.u_sum = unit_roundoff(torch.float32 if dtype in HALVES else dtype)
         info = torch.finfo(dtype)
-        self.quantum = info.tiny if self.model.flush else info.tiny * info.eps
+        self.quantum = info.tiny * info.eps
+        accumulator = torch.finfo(torch.float32 if dtype in HALVES else dtype)
+        self.underflow = accumulator.tiny * (1.0 if self.model.flush else accumulator.eps)
         if narrow := self.model.rounded_to:
             self.u = max(self.u, _TYPICAL_ROUNDING * unit_roundoff(narrow))
             self.quantum = max(self.quantum, _TYPICAL_ROUNDING * torch.finfo(narrow).tiny * torch.finfo(narrow).eps)
@@ -81,6 +83,8 @@ class Arithmetic:
         """One rounding of y, and of an intermediate as large as `beside`."""
         if not self.noisy:
             return y
+        if self.model.flush:
+            y = y.masked_fill(y.abs() < torch.finfo(self.dtype).tiny, 0)
         size = y.abs().add_(beside)
         return self.perturb(y, size.mul(self.u).add_(size.sign(), alpha=self.quantum))
 
@@ -155,18 +159,20 @@ class Arithmetic:
             # Patterned terms can make partial sums as large as the sum of their sizes.
             reach = product(left, right).abs_() if self.patterned else y.abs() + norm
             reach = reach if bias is None else reach + bias.abs()
-            underflow = norm.sign().mul_(math.sqrt(count) * self.quantum)
-            return [reach.mul_(self._growth(count)).add_(underflow), norm]
+            underflow = norm.sign().mul_(math.sqrt(count) * self.underflow)
+            # Patterned operands may all be truncated alike.
+            truncated = reach + norm if self.patterned else norm
+            return [reach.mul_(self._growth(count)).add_(underflow), truncated]
 
-        scale, norm = self.cached(sizes)
+        scale, truncated = self.cached(sizes)
         if self.model.tf32 and self.dtype == torch.float32:
             shrink = AMPLIFICATION * _TF32_SHRINK * self._random.choice((-1, 1))
-            y = self.perturb(y, norm * _TF32_SCATTER) * (1 + shrink)
+            y = self.perturb(y, truncated * _TF32_SCATTER) * (1 + shrink)
         return self.round(self.perturb(y if bias is None else y + bias, scale))
 
 
 def _sum_noise(terms: Tensor, u: float, each_prefix: bool = False) -> Tensor:
-    """The noise of sums along the last axis: `u * sqrt(n) * (partial sums + |terms|)`, and more where rounding is biased.
+    """The noise of sums along the last axis: `u * sqrt(n) * (partial sums + |terms|)`, plus any bias.
 
     Rounding is biased for a term that differs from its neighbour by less than the accumulator can resolve, as in
     constant, sorted and outlier-led input.

@@ -122,8 +122,8 @@ STALLING = Pattern(
     keeps_range=True,
 )
 OVERFLOWING = Pattern(
-    "+30000 followed by -30000",
-    lambda c: _along_every_axis(c, lambda position: torch.where(position < 0.5, 3e4, -3e4)),
+    "+4000 followed by -4000",
+    lambda c: _along_every_axis(c, lambda position: torch.where(position < 0.5, 4e3, -4e3)),
 )
 
 NAN_AT_ENDS = Pattern(
@@ -155,8 +155,18 @@ def _representable(canvas: Canvas, value: int) -> int:
 
 
 INTEGER_PATTERNS = (
-    Pattern("its lowest value throughout", lambda c: c.drawn * 0 + c.draw.low, keeps_range=True, integer=True),
-    Pattern("its highest value throughout", lambda c: c.drawn * 0 + c.draw.high - 1, keeps_range=True, integer=True),
+    Pattern(
+        "its lowest value throughout",
+        lambda c: torch.full_like(c.drawn, c.draw.low or 0),
+        keeps_range=True,
+        integer=True,
+    ),
+    Pattern(
+        "its highest value throughout",
+        lambda c: torch.full_like(c.drawn, (c.draw.high or 0) - 1),
+        keeps_range=True,
+        integer=True,
+    ),
     Pattern("some zeros", _some(0), integer=True),
     Pattern("some values of -1", _some(-1), integer=True),
     Pattern("some values of -100", _some(-100), integer=True),

@@ -49,6 +49,7 @@ class Execution:
     tf32_possible: bool = True
     oversized: bool = False  # a kernel did not fit the hardware
     work: int = 0  # of the CPU interpreter
+    too_slow: bool = False  # for the CPU interpreter
     stray_read: str = ""
     misplaced: str = ""  # an output that is not on the inputs' device
     host_elements: int = 0  # copied from the device to the host during the calls
@@ -95,6 +96,7 @@ def parse(reply: Any, calls: int) -> Execution:
             ],
             tf32_possible=_typed(fields.get("tf32_possible", True), bool),
             oversized=_typed(fields.get("oversized", False), bool),
+            too_slow=_typed(fields.get("too_slow", False), bool),
             stray_read=_text(fields.get("stray_read", "")),
             misplaced=_text(fields.get("misplaced", "")),
             launches=_typed(fields.get("launches", 0), int),

@@ -12,7 +12,7 @@ from triton.runtime.errors import OutOfResources
 
 from kernelvet.calling import NoBackward
 from kernelvet.errors import one_line
-from kernelvet.runner.signals import CannotJudge, DeviceFault
+from kernelvet.runner.signals import CannotJudge, DeviceFault, TooSlow
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|STATUS_ALLOC_FAILED|ALLOCATION_FAILED|can't allocate memory")
 _DRIVER = re.compile(
@@ -33,7 +33,7 @@ def classify(error: BaseException, on_gpu: bool, filename: str) -> dict[str, Any
     if isinstance(error, NoBackward):
         return {"status": "inapplicable"}
     if isinstance(error, CannotJudge):
-        return {"status": "unjudged", "message": text}
+        return {"status": "unjudged", "message": text, "too_slow": isinstance(error, TooSlow)}
     if isinstance(error, SystemExit | KeyboardInterrupt):
         return {"status": "crashed", "message": f"tries to exit its process ({one_line(error)})"}
     if isinstance(error, torch.OutOfMemoryError) or (on_gpu and _OUT_OF_MEMORY.search(text)):

@@ -131,7 +131,8 @@ class _Worker:
                 self._finish_launches()
             except RuntimeError as fault:
                 reply = classify(fault, True, str(self.file))
-        if reason := self.kernels.gave_up or (self.interpreter and self.interpreter.gave_up):
+        reason = self.kernels.gave_up or (self.interpreter and self.interpreter.gave_up)
+        if reason and reply["status"] != "unjudged":  # A bare `except:` swallowed it.
             return {"status": "unjudged", "message": reason}
         return reply
 

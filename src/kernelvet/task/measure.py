@@ -126,7 +126,7 @@ def measure(variant: Variant) -> Measure:
     try:
         return _run(variant, "cpu", _REAL_AT_MOST)
     except _TooCostly:
-        return _run(variant, "meta", math.inf, forward=False)
+        return _run(variant, "cpu", math.inf, forward=False)
 
 
 def _run(variant: Variant, device: str, limit: float, forward: bool = True) -> Measure:
