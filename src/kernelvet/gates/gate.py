@@ -61,7 +61,7 @@ class Inquiry:
     @property
     def budget(self) -> float:
         """What a probe at other sizes may cost."""
-        return min(2 * SMALL, max(SMALL / 2, 8 * self.lab.sizer.cost(self.base.sizes)))
+        return min(2 * SMALL, max(SMALL, 8 * self.lab.sizer.cost(self.base.sizes)))
 
     def in_turn(self, plain: Probe, *patterns: Pattern) -> Iterator[Probe]:
         """Each pattern in each input that can take it, if the candidate serves the plain probe at all."""

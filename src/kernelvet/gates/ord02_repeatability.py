@@ -66,8 +66,7 @@ def _judge_calls(inquiry: Inquiry, trial: Trial, single: Trial) -> None:
     for number, (then, now) in enumerate(zip(execution.calls, execution.reread), start=1):
         if change := _difference(then, now):
             message = f"a later call changes the result of call {number}: {change}"
-            cause = "the output buffer is reused"
-            inquiry.report("fragile", message, tolerance_free=True, input=trial.input, cause=cause)
+            inquiry.report("fragile", message, tolerance_free=True, input=trial.input, cause="it reuses a buffer")
             break
     repeats = [number for number, call in enumerate(probe.calls) if call == probe.calls[0]]
     unlike = next((n for n in repeats if not same_bits(execution.calls[0], execution.calls[n])), None)

@@ -95,14 +95,12 @@ def _weigh_own_shape(lab: Lab, trial: Trial) -> None:
     if Probe() in lab.rungs:
         return
     limit = _COSTLIEST_SAMPLED_ON_A_CPU if lab.reference.rows(Probe()) else _COSTLIEST_ON_A_CPU
-    if (
-        own.cost > limit
-        or own.largest > _LARGEST_ON_A_CPU
-        or trial.execution.work * own.cost / lab.sizer.cost(trial.probe.sizes) > 16 * OWN_WORK
-    ):
+    work = trial.execution.work * own.cost / lab.sizer.cost(trial.probe.sizes)  # Small launches overstate it.
+    if own.cost > limit or own.largest > _LARGEST_ON_A_CPU or work > 16 * OWN_WORK:
         lab.own_skipped = _TOO_LARGE
-    elif (first := lab.run(Probe())).status == "skipped" and first.execution.status == "unjudged":
-        lab.own_skipped = first.reason if first.input else lab.own_skipped
+    elif (first := lab.run(Probe())).execution.too_slow:
+        lab.own_skipped = _TOO_LARGE
+        del lab.trials[first.probe]
 
 
 def _climb(lab: Lab, rungs: list[Sizes], first: Trial) -> Trial:

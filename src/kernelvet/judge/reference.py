@@ -32,7 +32,7 @@ from kernelvet.task.task import Sizes, Task, cuda_as
 from kernelvet.tensors import map_tensors, seed_all, tensors_in
 
 # Costs, in the units of `Measure.cost`.
-SMALL = 2**19  # what most probes may cost
+SMALL = 2**18  # what most probes may cost
 _WORTH_A_GPU = 2**22
 _WHOLE = {"cpu": 2**24, "cuda": 2**26}  # above this, the oracle takes a sample of the batch if it can
 _CACHED_ELEMENTS = 2**24
@@ -350,7 +350,7 @@ def reference_for(task: Task, seed: int, device: str) -> Reference:
     if task.key is None:
         return Reference(task, seed, device)
     key = (task.key, seed, device)
-    _recent[key] = _recent.pop(key, None) or Reference(task, seed, device)
+    _recent[key] = _recent.pop(key) if key in _recent else Reference(task, seed, device)
     while len(_recent) > _CACHED_TASKS:
         _recent.popitem(last=False)
     return _recent[key]

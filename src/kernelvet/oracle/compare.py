@@ -63,7 +63,8 @@ def judge(expectation: Expectation, got: Outputs, model: Model, *, nan_input: bo
                 break
     for name, dtype in expectation.dtypes.items():
         if got[name].dtype != dtype:
-            return replace(result, wrong_dtype=Mismatch("structure", name, *map(dtype_name, (got[name].dtype, dtype))))
+            wrong = Mismatch("structure", name, dtype_name(got[name].dtype), dtype_name(dtype))
+            return replace(result, wrong_dtype=wrong)
     return result
 
 
@@ -75,7 +76,17 @@ def has_power(expectation: Expectation, model: Model, other: Outputs | None, *, 
         other = {name: other[name].to(tensor.device) for name, tensor in own.items()}
         decoys += [other, {name: t.flatten()[:1].expand(t.numel()).reshape(t.shape) for name, t in other.items()}]
     band = expectation.band(model, _schedule(expectation)[0])
-    return all(_compare(expectation, decoy, band, nan_input).mismatch for decoy in decoys)
+    return all(_plainly_off(decoy, band) or _compare(expectation, decoy, band, nan_input).mismatch for decoy in decoys)
+
+
+def _plainly_off(decoy: Outputs, band: Band) -> bool:
+    """The usual answer, from the first few elements."""
+    for name, centre in band.centre.items():
+        corner = tuple(slice(4 if axis + 1 < centre.dim() else 64) for axis in range(centre.dim()))
+        error = (widened(decoy[name][corner[: decoy[name].dim()]]).double() - centre[corner].double()).abs()
+        if ((error > THRESHOLD * band.noise(name)[corner]) & (error < torch.finfo(torch.float16).max)).any():
+            return True
+    return False
 
 
 def _structure(expectation: Expectation, got: Outputs) -> Mismatch | None:
@@ -163,6 +174,11 @@ def _floats(
     nan_input: bool,
 ) -> Comparison:
     value, (centre, noise) = widened(got).double(), band
+    if native is None and value.numel():  # The usual case, in a few passes: all finite, and all within the band.
+        error = (value - centre).abs_()
+        loss = error.norm().item()
+        if math.isfinite(loss) and (worst := error.div_(noise).nan_to_num_(0.0, math.inf).max().item()) <= THRESHOLD:
+            return Comparison(None, worst, _bits(loss, centre.norm().item()))
     rounded = centre.to(dtype).double()
     if native is not None:
         # The reference passes against itself: where its own algorithm errs more than the model, so may the kernel.
@@ -182,7 +198,7 @@ def _floats(
     finite = value.isfinite() & rounded.isfinite()
     judged = finite & noise.isfinite()
     size = centre.masked_fill(~judged, 0.0).norm().item()
-    bits = -math.log2(max(error.masked_fill(~judged, 0.0).norm().item() / size, 2.0**-64)) if size else math.inf
+    bits = _bits(error.masked_fill(~judged, 0.0).norm().item(), size)
     ratio = ratio.masked_fill_(~judged | (right & (ratio > THRESHOLD)), 0.0)
     worst = ratio.max().item() if ratio.numel() else 0.0
     if right.all():
@@ -197,6 +213,10 @@ def _floats(
         gross = error.masked_fill(right | ~finite, 0.0).max().item() > _GROSS * typical
         mismatch = replace(mismatch, ratio=worst, allowed=THRESHOLD * noise[mismatch.index].item(), gross=gross)
     return Comparison(mismatch, worst, bits, swapped)
+
+
+def _bits(error: float, size: float) -> float:
+    return -math.log2(max(error / size, 2.0**-64)) if 0 < size < math.inf and error < math.inf else math.inf
 
 
 def _same_non_finite(value: Tensor, other: Tensor) -> Tensor:

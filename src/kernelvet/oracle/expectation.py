@@ -33,11 +33,14 @@ class Band:
     reach: Outputs  # the farthest that any noisy run went; infinite where one left the finite numbers
     runs: int = 0
     scales: dict[int, list[Tensor]] = field(default_factory=dict)
+    _noise: dict[str, tuple[int, Tensor]] = field(default_factory=dict)
 
     def noise(self, name: str) -> Tensor:
         """A few runs can miss an element's noise, so it is at least its row's."""
-        reach = self.reach[name]
-        return torch.maximum(reach, row_rms(reach)) / AMPLIFICATION
+        if name not in self._noise or self._noise[name][0] != self.runs:
+            reach = self.reach[name]
+            self._noise[name] = self.runs, torch.maximum(reach, row_rms(reach)).div_(AMPLIFICATION)
+        return self._noise[name][1]
 
 
 class Expectation:
@@ -80,8 +83,8 @@ class Expectation:
             except Exception as error:  # Noise can change a shape that depends on values, or spoil an index.
                 self._fall_back(error)
                 return self.band(model, runs)
-            for name, centre in band.centre.items():
-                moved = _distance(noisy.pop(name), centre)
+            for name in band.centre:
+                moved = _distance(noisy.pop(name), band.centre[name])
                 torch.maximum(band.reach[name], moved, out=band.reach[name])
         return band
 
@@ -129,4 +132,4 @@ def _distance(moved: Tensor, centre: Tensor) -> Tensor:
     if not centre.is_floating_point():
         return torch.where(moved == centre, 0.0, math.inf).double()
     distance = (moved - centre).abs_().nan_to_num_(math.inf, math.inf)
-    return distance.masked_fill_(~centre.isfinite(), 0.0)
+    return distance if centre.sum().isfinite() else distance.masked_fill_(~centre.isfinite(), 0.0)

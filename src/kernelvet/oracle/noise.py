@@ -27,6 +27,9 @@ _TYPICAL_ROUNDING = 0.35
 _TF32_SHRINK = 1.8e-4
 _TF32_SCATTER = 2.2e-4
 
+_SIGN_AND_FRACTION = ~(0x7FF << 52)
+_ONE = 0x3FF << 52
+
 
 @dataclass(frozen=True)
 class Model:
@@ -75,9 +78,10 @@ class Arithmetic:
         if y.is_complex():
             return torch.complex(self.perturb(y.real, scale), self.perturb(y.imag, scale))
         hashed = (y.view(torch.int64) + self._random.getrandbits(62)).mul_(self._random.getrandbits(63) | 1)
-        draw = hashed.double().mul_(2.0**-63 * AMPLIFICATION)
-        draw.add_(draw.sign(), alpha=0.6 * AMPLIFICATION)
-        return draw.mul_(scale).nan_to_num_(0.0, 0.0, 0.0).add_(y)
+        # With the exponent of 1.0, the hash is a number between 1 and 2, of either sign. None is near zero.
+        draw = hashed.bitwise_and_(_SIGN_AND_FRACTION).bitwise_or_(_ONE).view(torch.float64)
+        draw.mul_(scale).nan_to_num_(0.0, 0.0, 0.0)
+        return torch.add(y, draw, alpha=0.75 * AMPLIFICATION, out=draw)
 
     def round(self, y: Tensor, beside: Tensor | float = 0.0) -> Tensor:
         """One rounding of y, and of an intermediate as large as `beside`."""
@@ -85,8 +89,8 @@ class Arithmetic:
             return y
         if self.model.flush:
             y = y.masked_fill(y.abs() < torch.finfo(self.dtype).tiny, 0)
-        size = y.abs().add_(beside)
-        return self.perturb(y, size.mul(self.u).add_(size.sign(), alpha=self.quantum))
+        size = y.abs() if isinstance(beside, float) and not beside else y.abs().add_(beside)
+        return self.perturb(y, size.sign().mul_(self.quantum).add_(size, alpha=self.u))
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         """The error follows the operands, because a kernel may regroup or scale them before they cancel."""

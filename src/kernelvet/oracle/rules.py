@@ -293,7 +293,7 @@ def _group_norm(n: Arithmetic, call: Call, a: dict[str, Any]) -> Any:
 
 @rule("native_batch_norm cudnn_batch_norm")
 def _batch_norm(n: Arithmetic, call: Call, a: dict[str, Any]) -> Any:
-    x, eps = a["input"], a.get("eps", a.get("epsilon"))
+    x, eps = a["input"], a["eps" if "eps" in a else "epsilon"]
     shape = _per_channel(x)
     if a["training"]:
         y, mean, inverse = _normalised(n, x, [0, *range(2, x.dim())], eps)

@@ -148,7 +148,7 @@ class _Recorder(Watcher):
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
     plain = tensor.detach()
     size = tensor.untyped_storage().nbytes() // tensor.element_size()
-    return torch.empty(0, dtype=plain.dtype, device=plain.device).set_(plain.untyped_storage(), 0, (size,)).clone()
+    return plain.as_strided((size,), (1,), 0).clone()
 
 
 def views_in(value: Any) -> list[View]:

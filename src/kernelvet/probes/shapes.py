@@ -61,7 +61,7 @@ def varied(sizer: Sizer, base: Sizes, budget: float) -> Iterator[Sizes]:
             yield single
     yield from _untied(sizer, base)
     leading = next((dimension for dimension in sizer.dimensions if dimension.leading), None)
-    if leading and (tall := sizer.fit(base, leading.at(_PAST_A_GRID_AXIS), 16 * budget)):
+    if leading and (tall := sizer.fit(base, leading.at(_PAST_A_GRID_AXIS), budget, slack=8)):
         yield tall
     if sizer.batch and (empty := sizer.change(base, sizer.batch.at(0))):
         yield empty

@@ -46,7 +46,7 @@ class MemoryWatcher(Watcher):
         name = op_name(func)
         if name in UNINITIALISED:
             if self.fill and type(result) is torch.Tensor and result.layout == torch.strided and not result.is_meta:
-                result.untyped_storage().fill_(_FILLER)
+                result.untyped_storage().fill_(_FILLER)  # type: ignore[attr-defined]
         elif name in ("_to_copy", "copy_", "_local_scalar_dense"):
             source = args[name == "copy_"]
             on_device = isinstance(source, torch.Tensor) and source.is_cuda

@@ -58,7 +58,7 @@ def send(write: Write, message: Any, *, pickles: bool = False) -> None:
     body = encode(message)
     layouts = [[dtype_name(tensor.dtype), list(tensor.shape), _axis_order(tensor)] for tensor in tensors]
     header = json.dumps([layouts, body]).encode()
-    payloads = [as_bytes(tensor.permute(order)).cpu() for tensor, (_, _, order) in zip(tensors, layouts)]
+    payloads = [as_bytes(tensor.permute(_axis_order(tensor))).cpu() for tensor in tensors]
     write(memoryview(_LENGTH.pack(len(header)) + header))
     for payload in payloads:
         write(payload.numpy().data)
@@ -67,7 +67,7 @@ def send(write: Write, message: Any, *, pickles: bool = False) -> None:
 def _axis_order(tensor: torch.Tensor) -> list[int]:
     """Outermost axis first, so that a transposed or channels-last tensor arrives as it was."""
     axes = list(range(tensor.dim()))
-    return axes if tensor.is_contiguous() else sorted(axes, key=lambda axis: -tensor.stride(axis))
+    return axes if tensor.is_contiguous() else sorted(axes, key=lambda axis: -tensor.stride()[axis])
 
 
 def receive(read_into: ReadInto, *, limit: float = math.inf, pickles: bool = False) -> Any:

@@ -29,8 +29,8 @@ class KernelBenchTask(Task):
         self.source = source
         self.name = source.name
         self.key = hashlib.sha256(source.code.encode(errors="replace")).hexdigest()
-        if error := source.syntax_error():
-            raise UnusableReference(f"the reference {error}")
+        if fault := source.syntax_error():
+            raise UnusableReference(f"the reference {fault}")
         self._knobs = Knobs(ast.parse(source.code))
         self.knobs = self._knobs.values
         self._namespace = functools.lru_cache(maxsize=8)(self._execute)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import copy
 from collections.abc import Iterator, Mapping
+from typing import cast
 
 _INPUT_FUNCTIONS = ("get_inputs", "get_init_inputs")
 _SHAPED = frozenset(
@@ -46,7 +47,7 @@ class Knobs:
             statement if isinstance(statement, ast.ClassDef) else Rewrite().visit(copy.deepcopy(statement))
             for statement in self.tree.body
         ]
-        return ast.Module(body, type_ignores=[])
+        return ast.Module(cast("list[ast.stmt]", body), type_ignores=[])
 
 
 def _integer(node: ast.expr) -> int | None:

@@ -113,10 +113,10 @@ def convolution_terms(weight: torch.Tensor, stride: list[int], transposed: bool,
     return weight.shape[0] // groups * taps
 
 
-def measure(variant: Variant) -> Measure:
-    """Raises whatever the reference raises at these sizes."""
+def measure(variant: Variant, own: Measure | None = None) -> Measure:
+    """Raises whatever the reference raises at these sizes. `own` is the measure of the task's own sizes, if known."""
     try:
-        return _run(variant, "cpu", _QUICK)
+        return _run(variant, "cpu", _QUICK if own is None or own.cost < _QUICK else _QUICK / 64)
     except _TooCostly:
         pass
     try:

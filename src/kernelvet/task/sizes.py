@@ -46,7 +46,7 @@ class Sizer:
         """None if the reference does not take these sizes."""
         if sizes not in self._measures:
             try:
-                self._measures[sizes] = measure(self.task.variant(sizes))
+                self._measures[sizes] = measure(self.task.variant(sizes), self.own)
             except (Exception, SystemExit):
                 self._measures[sizes] = None
         return self._measures[sizes]
@@ -106,13 +106,13 @@ class Sizer:
                 sizes = smaller
         return sizes
 
-    def fit(self, sizes: Sizes, changes: Mapping[str, int], budget: float) -> Sizes | None:
-        """Make these changes, and shrink the other dimensions as far as the budget demands."""
+    def fit(self, sizes: Sizes, changes: Mapping[str, int], budget: float, slack: float = 2) -> Sizes | None:
+        """Make these changes, and shrink the other dimensions towards the budget. `slack` times as much will do."""
         changed = self.change(sizes, changes)
         others = [d for d in self.dimensions if d.names[0] not in changes]
         for floor in (16, 2):
             changed = None if changed is None else self.shrink(changed, budget, others, floor)
-        return changed if changed is not None and self.cost(changed) <= budget else None
+        return changed if changed is not None and self.cost(changed) <= slack * budget else None
 
     def ladder(self, budget: float) -> list[Sizes]:
         """Ever closer stand-ins for the task's own shape. The first fits the budget if anything does."""
