@@ -33,11 +33,6 @@ Message = dict[str, Any]
 _MODULE = "kernelvet_candidate"
 
 
-def preload() -> None:
-    """The slow work that every runner would repeat."""
-    cpu.preload()
-
-
 class _Channel:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection

@@ -12,6 +12,7 @@ import signal
 import socket
 import struct
 import sys
+from types import ModuleType
 
 FORK, REAP = 0, 1
 REQUEST = struct.Struct("<Bq")
@@ -19,10 +20,26 @@ REPLY = struct.Struct("<q")
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
-def _serve(control: socket.socket) -> None:
-    from kernelvet.runner import worker
+def load_worker() -> ModuleType:
+    """Do the slow work that every runner would repeat.
 
-    worker.preload()
+    Asking whether there is a GPU starts the driver, after which no fork can use CUDA, and `cpp_extension` asks when
+    it is imported.
+    """
+    import torch
+
+    asking, torch.cuda.is_available = torch.cuda.is_available, lambda: True
+    try:
+        from kernelvet.runner import cpu, worker
+
+        cpu.preload()
+    finally:
+        torch.cuda.is_available = asking
+    return worker
+
+
+def _serve(control: socket.socket) -> None:
+    worker = load_worker()
     runners: set[int] = set()
     try:
         while True:
