@@ -43,6 +43,8 @@ def inspect(inquiry: Inquiry) -> None:
             for negative in inquiry.at_once(plain, NEGATIVE):
                 if lab.run(replace(base, values=NEGATIVE)).explained:
                     inquiry.expect(negative)
+    if (pair := inquiry.long_sums()) and not lab.run(pair[0]).usable:
+        inquiry.expect(pair[0])
     if not inquiry.probes and not inquiry.not_tried:
         inquiry.skip("the reference takes no other sizes")
 

@@ -28,8 +28,7 @@ def inspect(inquiry: Inquiry) -> None:
     inquiry.expect_all(inquiry.in_turn(base, *single, NAN_AT_ENDS, masked_prefix(-1), RANDOM_MASK))
     if any(len(shape) > 2 for shape in lab.sizer.own.inputs):
         inquiry.expect_all(inquiry.at_once(base, masked_prefix(1)))
-    if lab.run(base).usable and (long := inquiry.long_sums()) and lab.run(long).usable:
-        inquiry.expect_all(inquiry.in_turn(long, masked_prefix(-1)))
+    inquiry.expect_all(inquiry.in_turn(inquiry.longest(), masked_prefix(-1)))
 
 
 GATE = Gate("EXC-01", "put NaN and Inf where the reference does", 1, __doc__, inspect)

@@ -3,7 +3,7 @@
 **Why.** Small gradients and probabilities live there. Flushing them to zero is a common and mostly harmless choice,
 so it is a note. Turning them into NaN, infinity or a large number is a failure.
 
-**Tried with** subnormal values in each input in turn, and values whose products or exponentials are subnormal.
+**Tried with** subnormal values in each input in turn, and small or very negative values where they give subnormal results.
 
 ```python
 y = x * (1.0 / tl.abs(x))                                 # fails: the reciprocal of a subnormal is inf
@@ -13,13 +13,21 @@ y = tl.where(x > 0, 1.0, tl.where(x < 0, -1.0, 0.0))      # passes
 
 from __future__ import annotations
 
+import torch
+
 from kernelvet.gates.gate import Gate, Inquiry
 from kernelvet.probes.values import SUBNORMAL, SUBNORMAL_EXPONENTIALS, SUBNORMAL_PRODUCTS
 
 
 def inspect(inquiry: Inquiry) -> None:
     inquiry.expect_all(inquiry.in_turn(inquiry.base, SUBNORMAL))
-    inquiry.expect_all(inquiry.at_once(inquiry.base, SUBNORMAL_PRODUCTS, SUBNORMAL_EXPONENTIALS))
+    for probe in inquiry.at_once(inquiry.base, SUBNORMAL_PRODUCTS, SUBNORMAL_EXPONENTIALS):
+        if any(map(_has_subnormals, inquiry.lab.expected(probe).values())):
+            inquiry.expect(probe)
+
+
+def _has_subnormals(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and bool(((tensor != 0) & (tensor.abs() < torch.finfo(tensor.dtype).tiny)).any())
 
 
 GATE = Gate("EXC-02", "treat subnormals as the reference does", 1, __doc__, inspect)

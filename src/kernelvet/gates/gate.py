@@ -97,11 +97,17 @@ class Inquiry:
             self.skip(reasons.get(trial.status, "ordinary values already fail"), trial.input)
         return trial.usable
 
-    def long_sums(self) -> Probe | None:
-        """A plain probe whose longest sum has thousands of terms, at a length that the candidate does not refuse."""
-        lengths = long_reductions(self.lab.sizer, self.base.sizes, self.budget)
-        probes = [replace(self.base, sizes=sizes) for sizes in lengths]
-        return next((probe for probe in probes if self.lab.run(probe).status in ("judged", "crashed")), None)
+    def long_sums(self) -> tuple[Probe, Probe] | None:
+        """A plain probe with a sum of thousands of terms that the candidate does not refuse, and its short control."""
+        for sizes, control in long_reductions(self.lab.sizer, self.base.sizes, self.budget).items():
+            if self.lab.run(long := replace(self.base, sizes=sizes)).status in ("judged", "crashed"):
+                return long, replace(self.base, sizes=control)
+        return None
+
+    def longest(self) -> Probe:
+        """The plain probe with the longest sums that the candidate gets right."""
+        pair = self.long_sums() if self.lab.run(self.base).usable else None
+        return pair[0] if pair and self.lab.run(pair[0]).usable else self.base
 
     def other_dtypes(self) -> list[torch.dtype]:
         own = self.lab.reference.inputs.dtype

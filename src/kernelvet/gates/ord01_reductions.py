@@ -27,11 +27,12 @@ def inspect(inquiry: Inquiry) -> None:
     if not inquiry.serves(base):
         return
     inquiry.expect_all(inquiry.at_once(base, values.SMALL_INTEGERS))
-    long = inquiry.long_sums()
-    if long:
-        inquiry.expect(long)
+    if pair := inquiry.long_sums():
+        long, control = pair
+        if lab.run(long).usable or inquiry.serves(control):  # Otherwise the fault is the shape's, and CMP-03 has it.
+            inquiry.expect(long)
     patterns = (values.SIGNED, values.SMALL_INTEGERS, values.SPARSE, values.SORTED, values.CONSTANT)
-    inquiry.expect_all(inquiry.at_once(long if long and lab.run(long).usable else base, *patterns))
+    inquiry.expect_all(inquiry.at_once(inquiry.longest(), *patterns))
 
 
 GATE = Gate("ORD-01", "err no more than a reordered sum", 1, __doc__, inspect)

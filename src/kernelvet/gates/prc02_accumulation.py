@@ -29,8 +29,7 @@ def inspect(inquiry: Inquiry) -> None:
         return
     if not inquiry.serves(base):
         return
-    long = inquiry.long_sums()
-    place = long if long and lab.run(long).usable else base
+    place = inquiry.longest()
     for dtype in (*inquiry.other_dtypes(), None):
         if not inquiry.serves(replace(base, dtype=dtype)):
             continue

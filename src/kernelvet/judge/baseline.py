@@ -14,8 +14,8 @@ from kernelvet.task.task import OWN, Sizes
 
 # Costs, in the units of `Measure.cost`.
 _COSTLIEST_STAND_IN = {"cpu": 2**24, "cuda": 2**28}
-_COSTLIEST_ON_A_CPU = 2**25
-_COSTLIEST_SAMPLED_ON_A_CPU = 2**28
+_COSTLIEST_ON_A_CPU = 3 * 2**22
+_COSTLIEST_SAMPLED_ON_A_CPU = 2**29
 _LARGEST_ON_A_CPU = 2**26  # elements
 _COMFORTABLE_WORK = 15 * 10**7
 _TOO_LARGE = "the task's own shape is too large to run on a CPU"
@@ -94,7 +94,8 @@ def _weigh_own_shape(lab: Lab, trial: Trial) -> None:
     own = lab.sizer.own
     if Probe() in lab.rungs:
         return
-    limit = _COSTLIEST_SAMPLED_ON_A_CPU if lab.reference.rows(Probe()) else _COSTLIEST_ON_A_CPU
+    rows = lab.reference.rows(Probe())
+    limit = min(_COSTLIEST_SAMPLED_ON_A_CPU, _COSTLIEST_ON_A_CPU * (rows[0] / len(rows[1]) if rows else 1))
     work = trial.execution.work * own.cost / lab.sizer.cost(trial.probe.sizes)  # Small launches overstate it.
     if own.cost > limit or own.largest > _LARGEST_ON_A_CPU or work > 16 * OWN_WORK:
         lab.own_skipped = _TOO_LARGE
@@ -123,7 +124,7 @@ def _climb(lab: Lab, rungs: list[Sizes], first: Trial) -> Trial:
 def _try_own_shape_unjudged(lab: Lab) -> None:
     """A kernel that does not compile fails before the work starts, so this much can be learnt at any size."""
     own, probe = lab.sizer.own, Probe()
-    if own.largest > 4 * _LARGEST_ON_A_CPU or own.cost > 16 * _COSTLIEST_SAMPLED_ON_A_CPU or lab.slots(OWN) is None:
+    if own.largest > 4 * _LARGEST_ON_A_CPU or own.cost > 8 * _COSTLIEST_SAMPLED_ON_A_CPU or lab.slots(OWN) is None:
         return
     inputs = lab.reference.make_inputs(probe)
     execution = lab.execute(probe, inputs, rows=(own.outputs[0][0], [0]) if own.outputs and own.outputs[0] else None)

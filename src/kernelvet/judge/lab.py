@@ -216,6 +216,13 @@ class Lab:
         """Hold other outputs to a probe's expectation."""
         return self._compare(self.reference.prepare(probe, self.changed(probe)), outputs, execution)
 
+    def expected(self, probe: Probe) -> Outputs:
+        """The reference's own outputs; none if it does not take the probe."""
+        try:
+            return self.reference.prepare(probe, self.changed(probe)).expectation.trace.native
+        except Exception:
+            return {}
+
     def changed(self, probe: Probe) -> frozenset[str]:
         return self._weights(probe, self._way).changed
 

@@ -34,7 +34,7 @@ from kernelvet.tensors import map_tensors, seed_all, tensors_in
 # Costs, in the units of `Measure.cost`.
 SMALL = 2**18  # what most probes may cost
 _WORTH_A_GPU = 2**22
-_WHOLE = {"cpu": 2**24, "cuda": 2**26}  # above this, the oracle takes a sample of the batch if it can
+_WHOLE = {"cpu": 2**22, "cuda": 2**26}  # above this, the oracle takes a sample of the batch if it can
 _CACHED_ELEMENTS = 2**24
 _CACHED_TASKS = 2
 

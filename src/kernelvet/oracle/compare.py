@@ -17,12 +17,12 @@ from kernelvet.oracle.replay import row_rms
 from kernelvet.tensors import as_bytes, dtype_name
 
 # A pass needs few noisy runs, since more only widen the band. A failure must survive many.
-_RUNS = (2, 5, 12)
-_RUNS_AT_A_STEP = (*_RUNS, 32)
-_RUNS_WHEN_LARGE = (1, 3, 6)
-_LARGE = 2**24
-_HOPELESS = 30 * THRESHOLD
+_FIRST_RUNS = 2
+_MORE_RUNS = (4, 8, 16, 32)
+# After each of those, a ratio that further runs would not bring under the threshold.
+_HOPELESS = (30 * THRESHOLD, 4 * THRESHOLD, 1.5 * THRESHOLD, THRESHOLD)
 _GROSS = 0.05
+_FEWEST_BITS = 3  # that are right in a result that was only rounded
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,8 @@ def judge(expectation: Expectation, got: Outputs, model: Model, *, nan_input: bo
     result = _settle(expectation, got, model, nan_input)
     if result.mismatch and result.mismatch.kind == "value":
         for wider in _explanations(expectation, model, tf32_possible):
+            if wider.rounded_to != model.rounded_to and result.bits < _FEWEST_BITS:
+                break
             if not _settle(expectation, got, wider, nan_input).mismatch:
                 result = replace(result, explained_by=wider)
                 break
@@ -75,7 +77,7 @@ def has_power(expectation: Expectation, model: Model, other: Outputs | None, *, 
     if other is not None and not _structure(expectation, other):
         other = {name: other[name].to(tensor.device) for name, tensor in own.items()}
         decoys += [other, {name: t.flatten()[:1].expand(t.numel()).reshape(t.shape) for name, t in other.items()}]
-    band = expectation.band(model, _schedule(expectation)[0])
+    band = expectation.band(model, _FIRST_RUNS)
     return all(_plainly_off(decoy, band) or _compare(expectation, decoy, band, nan_input).mismatch for decoy in decoys)
 
 
@@ -101,24 +103,19 @@ def _structure(expectation: Expectation, got: Outputs) -> Mismatch | None:
     return None
 
 
-def _schedule(expectation: Expectation) -> tuple[int, ...]:
-    if expectation.size > _LARGE and all(tensor.is_cpu for tensor in expectation.trace.native.values()):
-        return _RUNS_WHEN_LARGE
-    return _RUNS_AT_A_STEP if expectation.has_steps else _RUNS
-
-
 def _settle(expectation: Expectation, got: Outputs, model: Model, nan_input: bool) -> Comparison:
     """Compare, and give the candidate every benefit of the doubt before it fails."""
-    first, *more = _schedule(expectation)
-    result = _compare(expectation, got, expectation.band(model, first), nan_input)
-    for runs in more:
-        if not (mismatch := result.mismatch):
+    result = _compare(expectation, got, expectation.band(model, _FIRST_RUNS), nan_input)
+    for runs, hopeless in zip(_MORE_RUNS, _HOPELESS):
+        if not result.mismatch:
             break
-        skipping = expectation.band(replace(model, zeros_win=True), min(runs, 5)) if nan_input else None
+        skipping = expectation.band(replace(model, zeros_win=True), _MORE_RUNS[0]) if nan_input else None
         result = _compare(expectation, got, expectation.band(model, runs), nan_input, expectation.native, skipping)
-        at_a_step = expectation.has_steps and mismatch.count <= max(4, mismatch.total // 50)
-        if result.mismatch and result.mismatch.ratio > _HOPELESS and not at_a_step:
-            break
+        if mismatch := result.mismatch:
+            few = mismatch.count <= max(4, mismatch.total // 50)
+            at_a_step = expectation.has_steps and few and not (nan_input and mismatch.kind == "non-finite")
+            if not at_a_step and mismatch.ratio > (hopeless if few else min(hopeless, 4 * THRESHOLD)):
+                break
     return result
 
 

@@ -80,9 +80,13 @@ def _untied(sizer: Sizer, base: Sizes) -> Iterator[Sizes]:
                 yield oblong
 
 
-def long_reductions(sizer: Sizer, base: Sizes, budget: float) -> list[Sizes]:
-    """Sizes whose longest sum has many terms: a very long one, then one for kernels that refuse it."""
-    found = []
+def long_reductions(sizer: Sizer, base: Sizes, budget: float) -> dict[Sizes, Sizes]:
+    """Sizes whose longest sum has many terms: a very long one, then one for kernels that refuse it.
+
+    Each maps to a control: the same sizes with the sum as short as before.
+    """
+    found = {}
+    controls = {}
     for length in _LONG:
         lengths: dict[Sizes, int] = {}
         for dimension in _innermost_first(sizer):
@@ -95,6 +99,8 @@ def long_reductions(sizer: Sizer, base: Sizes, budget: float) -> list[Sizes]:
             sizes = sizer.fit(base, dimension.at(value), budget)
             if sizes is not None and (measured := sizer.measure(sizes)) and measured.reduction > before.reduction:
                 lengths[sizes] = measured.reduction
+                controls[sizes] = sizer.task.resized(sizes, dimension.at(dimension.of(base)))
         if lengths:
-            found.append(max(lengths, key=lambda sizes: min(lengths[sizes], length)))
-    return list(dict.fromkeys(found))
+            longest = max(lengths, key=lambda sizes: min(lengths[sizes], length))
+            found[longest] = controls[longest]
+    return found

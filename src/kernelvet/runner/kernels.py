@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import shutil
 import types
 import weakref
@@ -23,6 +24,7 @@ from triton.runtime.jit import JITFunction
 from kernelvet.runner.signals import CannotJudge
 
 _DOES_NOT_FIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
+_TF32_DOT = re.compile(r"inputPrecision = \w+[^:\n]*: tensor<[\dx]*f32>")
 
 
 class Kernels:
@@ -56,9 +58,8 @@ class Kernels:
             return True
         if pytorch or self.libraries or not self.launched:
             return True
-        return any(
-            "inputPrecision = " in kernel.asm.get("ttir", "inputPrecision = ") for kernel in self.launched.values()
-        )
+        listings = [kernel.asm.get("ttir") for kernel in self.launched.values()]
+        return any(listing is None or _TF32_DOT.search(listing) for listing in listings)
 
     def _watch_launches(self) -> None:
         run = JITFunction.run
