@@ -3,7 +3,7 @@
 **Why.** Small gradients and probabilities live there. Flushing them to zero is a common and mostly harmless choice,
 so it is a note. Turning them into NaN, infinity or a large number is a failure.
 
-**Tried with** subnormal values in each input in turn, and small or very negative values where they give subnormal results.
+**Tried with** subnormal values in each input in turn, and small or very negative values that give subnormal results.
 
 ```python
 y = x * (1.0 / tl.abs(x))                                 # fails: the reciprocal of a subnormal is inf

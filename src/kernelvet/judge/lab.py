@@ -210,7 +210,11 @@ class Lab:
 
     def _compare(self, prepared: Prepared, outputs: Outputs, execution: Execution) -> Comparison:
         possible = execution.tf32_possible
-        return judge(prepared.expectation, outputs, self.model, nan_input=prepared.nan_input, tf32_possible=possible)
+        result = judge(prepared.expectation, outputs, self.model, nan_input=prepared.nan_input, tf32_possible=possible)
+        if prepared.rows and (mismatch := result.mismatch) and mismatch.index:
+            index = (prepared.rows[1][mismatch.index[0]], *mismatch.index[1:])
+            return replace(result, mismatch=replace(mismatch, index=index))
+        return result
 
     def compare(self, probe: Probe, outputs: Outputs, execution: Execution) -> Comparison:
         """Hold other outputs to a probe's expectation."""

@@ -192,6 +192,8 @@ def _sum_noise(terms: Tensor, u: float, each_prefix: bool = False) -> Tensor:
     del partial
     size = terms.abs()
     alike = (size - size.roll(1, -1)).abs_() < 2 * u * reach
+    # Small whole numbers of either sign, which are added exactly, tie all the time.
+    alike &= (size != size.round()) | (reach > size.sum(-1, keepdim=True) / 4)
     biased = torch.minimum(size, u * reach).mul_(alike)
 
     def total(values: Tensor) -> Tensor:

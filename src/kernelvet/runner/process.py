@@ -51,7 +51,6 @@ class Runner:
             "folder": str(source.path.parent) if source and source.path else None,
             "entry": candidate.entry,
             "pickled": candidate.pickled,
-            "sources": candidate.sources,
         }
         self._link: _Link | None = None
         self.hangs = 0

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib.util
-import linecache
 import os
 import pickle
 import resource
@@ -143,8 +142,6 @@ class _Worker:
             if request["pickled"] is None:
                 self.build = getattr(self._import(request["code"], request["folder"]), request["entry"])
                 return {}
-            for name, lines in request["sources"].items():
-                linecache.cache[name] = (len(lines), None, lines, name)
             loaded = pickle.loads(request["pickled"])
             is_module = isinstance(loaded, torch.nn.Module)
             self.build = lambda: construction.fresh_copy(loaded) if is_module else loaded

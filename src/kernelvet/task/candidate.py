@@ -24,7 +24,6 @@ class Candidate:
     source: Source | None = None
     entry: str = "ModelNew"
     pickled: bytes | None = None
-    sources: dict[str, list[str]] | None = None  # of kernels that have no file, as in a notebook
     prebuilt: bool = False  # a module whose constructor has already run
 
     def unusable(self) -> str | None:
@@ -60,7 +59,7 @@ def from_callable(candidate: Callable[..., Any]) -> Candidate:
         if by_value:
             cloudpickle.unregister_pickle_by_value(module)
     prebuilt = isinstance(candidate, torch.nn.Module)
-    return Candidate(name, pickled=buffer.getvalue(), sources=pickler.sources, prebuilt=prebuilt)
+    return Candidate(name, pickled=buffer.getvalue(), prebuilt=prebuilt)
 
 
 def _importable(module: types.ModuleType) -> bool:
@@ -74,22 +73,20 @@ def _importable(module: types.ModuleType) -> bool:
 class _Pickler(cloudpickle.Pickler):
     """Triton kernels hold locks and compiled code, so they travel as their function and are wrapped again."""
 
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self.sources: dict[str, list[str]] = {}
-
     def reducer_override(self, value: Any) -> Any:
         jit = sys.modules.get("triton.runtime.jit")
         if jit is None or not isinstance(value, jit.JITFunction):
             return super().reducer_override(value)
         filename = value.fn.__code__.co_filename
-        self.sources[filename] = linecache.getlines(filename)
         options = {
             name: getattr(value, name)
             for name in ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
         }
-        return _rewrap, (type(value), value.fn, options)
+        return _rewrap, (type(value), value.fn, options, filename, linecache.getlines(filename))
 
 
-def _rewrap(kind: type, function: Any, options: dict[str, Any]) -> Any:
+def _rewrap(kind: type, function: Any, options: dict[str, Any], filename: str, lines: list[str]) -> Any:
+    """Triton reads a kernel's source. Pickling forgets its file, and in a notebook there never was one."""
+    function.__code__ = function.__code__.replace(co_filename=filename)
+    linecache.cache[filename] = (len(lines), None, lines, filename)
     return kind(function, **options)
