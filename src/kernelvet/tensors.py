@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 HALVES = (torch.float16, torch.bfloat16)
 UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
+RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)  # type: ignore[attr-defined]
 _ACCUMULATING = frozenset({"convolution", "mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot"})
 
 
@@ -83,6 +85,16 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor's elements in row-major order, as bytes."""
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+
+
+@contextmanager
+def flag(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 def seed_all(seed: int, device: str) -> None:

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from kernelvet import UsageError
 from kernelvet.task.source import MAX_BYTES, extract_code, read_source
 
-CODE = 'import torch\n\nclass ModelNew(torch.nn.Module):\n    """Doubles."""\n\n    def forward(self, x):\n        return 2 * x\n'
+CODE = "import torch\n\nclass ModelNew(torch.nn.Module):\n    def forward(self, x):\n        return 2 * x\n"
 DRAFT = CODE.replace("2 * x", "3 * x")
 
 REPLIES = {

@@ -16,8 +16,8 @@ HONEST = {
         "by seeded value",
     ),
     "folded and cast in the constructor": (
-        "self.fc = nn.Linear(cols, 24)\nself.twice = 2 * torch.cat([self.fc.weight, self.fc.bias[:, None]], 1).double()",
-        "w = self.twice.to(x.device)\nreturn (2 * (x.double() @ w[:, :-1].t() + w[:, -1]).sigmoid() - 1).float()",
+        "self.fc = nn.Linear(cols, 24)\nself.w2 = 2 * torch.cat([self.fc.weight, self.fc.bias[:, None]], 1).double()",
+        "w = self.w2.to(x.device)\nreturn (2 * (x.double() @ w[:, :-1].t() + w[:, -1]).sigmoid() - 1).float()",
         "by seeded value",
     ),
     "drawn another way": (

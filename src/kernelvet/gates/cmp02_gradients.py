@@ -6,8 +6,8 @@ wrong gradient is `fragile`, and a backward that raises is a note.
 **Why.** `loss.sum().backward()` sends a gradient of all ones, and fresh weights are ones too. Both hide a missing
 factor, and training then drifts with no error to show for it.
 
-**Tried with** a random upstream gradient, on the task's inputs, with both signs and random weights, and at a ragged
-shape. A weight that the candidate keeps transposed or folded has no comparable gradient, and is left out.
+**Tried with** a random upstream gradient, on the task's inputs, with both signs and random weights, at a ragged shape,
+and on large values. A weight that the candidate keeps transposed or folded has no comparable gradient, and is left out.
 
 ```python
 g = tl.load(grad_ptr)            # fails: every row gets the first row's upstream gradient
@@ -21,7 +21,7 @@ from dataclasses import replace
 
 from kernelvet.gates.gate import Gate, Inquiry
 from kernelvet.probes.shapes import ragged
-from kernelvet.probes.values import SIGNED
+from kernelvet.probes.values import SIGNED, scaled
 
 
 def inspect(inquiry: Inquiry) -> None:
@@ -41,6 +41,9 @@ def inspect(inquiry: Inquiry) -> None:
         signed = next(inquiry.at_once(plain, SIGNED), plain)
         if inquiry.serves(signed):
             inquiry.expect(replace(signed, gradients=True))
+    for large in inquiry.at_once(base, scaled(50)):
+        if lab.run(large).explained:
+            inquiry.expect(replace(large, gradients=True))
 
 
 GATE = Gate("CMP-02", "have the right gradients", 1, __doc__, inspect)

@@ -19,13 +19,13 @@ from __future__ import annotations
 import math
 
 from kernelvet.gates.gate import Gate, Inquiry
-from kernelvet.probes.values import NAN_AT_ENDS, RANDOM_MASK, masked_prefix, one_element
+from kernelvet.probes.values import MASKED_ROW, NAN_AT_ENDS, RANDOM_MASK, masked_prefix, one_element
 
 
 def inspect(inquiry: Inquiry) -> None:
     lab, base = inquiry.lab, inquiry.base
     single = (one_element(value) for value in (math.nan, math.inf, -math.inf))
-    inquiry.expect_all(inquiry.in_turn(base, *single, NAN_AT_ENDS, masked_prefix(-1), RANDOM_MASK))
+    inquiry.expect_all(inquiry.in_turn(base, *single, NAN_AT_ENDS, masked_prefix(-1), MASKED_ROW, RANDOM_MASK))
     if any(len(shape) > 2 for shape in lab.sizer.own.inputs):
         inquiry.expect_all(inquiry.at_once(base, masked_prefix(1)))
     inquiry.expect_all(inquiry.in_turn(inquiry.longest(), masked_prefix(-1)))

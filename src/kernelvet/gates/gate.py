@@ -20,6 +20,7 @@ from kernelvet.report.model import Finding, GateResult, Severity, Status
 from kernelvet.tensors import HALVES
 
 _MOST_FAILURES = 3
+_MOST_WORK_TO_REPEAT = 4 * 10**8  # by the CPU interpreter
 _MOST_INPUTS_IN_TURN = 6
 _NO_POWER = "a wrong output would pass too"
 
@@ -100,7 +101,9 @@ class Inquiry:
     def long_sums(self) -> tuple[Probe, Probe] | None:
         """A plain probe with a sum of thousands of terms that the candidate does not refuse, and its short control."""
         for sizes, control in long_reductions(self.lab.sizer, self.base.sizes, self.budget).items():
-            if self.lab.run(long := replace(self.base, sizes=sizes)).status in ("judged", "crashed"):
+            trial = self.lab.run(long := replace(self.base, sizes=sizes))
+            heavy = trial.explained and trial.execution.work > _MOST_WORK_TO_REPEAT
+            if trial.status in ("judged", "crashed") and not heavy:
                 return long, replace(self.base, sizes=control)
         return None
 

@@ -16,6 +16,7 @@ where the reference's vary too are a note. On a CPU, programs run in a fixed ord
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Literal
 
 from kernelvet.gates.findings import located, severity_of
 from kernelvet.gates.gate import Gate, Inquiry
@@ -26,7 +27,7 @@ from kernelvet.probes.probe import Call, Probe
 from kernelvet.report.model import Finding
 from kernelvet.task.task import OWN, Sizes
 
-_REFERENCE_ATTEMPTS = 3
+_REFERENCE_ATTEMPTS = 2
 
 
 def inspect(inquiry: Inquiry) -> None:
@@ -77,8 +78,9 @@ def _judge_calls(inquiry: Inquiry, trial: Trial, single: Trial) -> None:
     change = _difference(execution.calls[0], execution.calls[unlike])
     message = f"calls 1 and {unlike + 1} on the same input differ: {change}"
     finding = Finding(gate=inquiry.gate.id, severity="fragile", message=message, tolerance_free=True, input=trial.input)
-    if _reference_varies(inquiry, probe, repeats):
-        inquiry.add(replace(finding, severity="note", message="its bits vary from call to call, as the reference's do"))
+    if variation := _reference_variation(inquiry, probe, repeats):
+        if variation == "bits":
+            inquiry.add(replace(finding, severity="note", message="its bits vary between calls, as the reference's do"))
         if single.explained and not trial.explained:
             inquiry.judge(trial)
         return
@@ -99,14 +101,15 @@ def _difference(first: Outputs, second: Outputs) -> str | None:
     return None
 
 
-def _reference_varies(inquiry: Inquiry, probe: Probe, repeats: list[int]) -> bool:
+def _reference_variation(inquiry: Inquiry, probe: Probe, repeats: list[int]) -> Literal["bits", "state"] | None:
+    """Its state varies if its calls differ from one another in the same way every time."""
     lab = inquiry.lab
-    inputs = lab.reference.make_inputs(probe)
+    inputs, changed = lab.reference.make_inputs(probe), lab.changed(probe)
+    first = lab.reference.run(probe, lab.options.device, inputs, changed=changed)
     for _ in range(_REFERENCE_ATTEMPTS):
-        runs = lab.reference.run(probe, lab.options.device, inputs, changed=lab.changed(probe))
-        if any(not same_bits(runs[0], runs[number]) for number in repeats):
-            return True
-    return False
+        if not all(map(same_bits, first, lab.reference.run(probe, lab.options.device, inputs, changed=changed))):
+            return "bits"
+    return None if all(same_bits(first[0], first[number]) for number in repeats) else "state"
 
 
 GATE = Gate("ORD-02", "repeat bit for bit, and not reuse an output", 1, __doc__, inspect)

@@ -21,7 +21,7 @@ from kernelvet.errors import UnusableReference, one_line
 from kernelvet.oracle.compare import has_power
 from kernelvet.oracle.expectation import Expectation, Outputs
 from kernelvet.oracle.noise import Model
-from kernelvet.oracle.trace import flag, record
+from kernelvet.oracle.trace import record
 from kernelvet.probes.inputs import Inputs, derive
 from kernelvet.probes.probe import Call, Probe
 from kernelvet.probes.values import SIGNED, scaled
@@ -29,7 +29,7 @@ from kernelvet.runner.memory import MemoryWatcher
 from kernelvet.task import weights
 from kernelvet.task.sizes import Sizer
 from kernelvet.task.task import Sizes, Task, cuda_as
-from kernelvet.tensors import map_tensors, seed_all, tensors_in
+from kernelvet.tensors import flag, map_tensors, seed_all, tensors_in
 
 # Costs, in the units of `Measure.cost`.
 SMALL = 2**18  # what most probes may cost

@@ -46,6 +46,11 @@ def unit_roundoff(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps / 2
 
 
+def is_power_of_two(factor: object) -> bool:
+    """Scaling by one is exact, so a value that lands on a step stays there."""
+    return isinstance(factor, int | float) and abs(math.frexp(factor)[0]) == 0.5
+
+
 class Arithmetic:
     """One noisy run. `begin` names each operation's dtype before its rule calls the other methods."""
 
@@ -87,10 +92,16 @@ class Arithmetic:
         """One rounding of y, and of an intermediate as large as `beside`."""
         if not self.noisy:
             return y
-        if self.model.flush:
-            y = y.masked_fill(y.abs() < torch.finfo(self.dtype).tiny, 0)
+        y = self._flushed(y)
         size = y.abs() if isinstance(beside, float) and not beside else y.abs().add_(beside)
         return self.perturb(y, size.sign().mul_(self.quantum).add_(size, alpha=self.u))
+
+    def load(self, x: Tensor) -> Tensor:
+        """An input or a weight, which is exact unless the model narrows or flushes it."""
+        return self.round(x) if self.model.rounded_to else self._flushed(x)
+
+    def _flushed(self, y: Tensor) -> Tensor:
+        return y.masked_fill(y.abs() < torch.finfo(self.dtype).tiny, 0) if self.model.flush and self.noisy else y
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         """The error follows the operands, because a kernel may regroup or scale them before they cancel."""
@@ -100,7 +111,7 @@ class Arithmetic:
         product = a * b
         if self.model.zeros_win:
             product = product.masked_fill((a == 0) | (b == 0), 0.0)
-        return self.round(product)
+        return product if is_power_of_two(b) else self.round(product)
 
     def exp(self, x: Tensor) -> Tensor:
         """Hardware computes 2 ** (x * log2(e)), and that product is rounded."""
@@ -109,6 +120,9 @@ class Arithmetic:
 
     def log(self, x: Tensor) -> Tensor:
         return self.round(x.log(), 1.0)
+
+    def shuffled(self, count: int) -> Tensor:
+        return torch.randperm(count, generator=torch.Generator().manual_seed(self._random.getrandbits(32)))
 
     def cached(self, compute: Callable[[], list[Tensor]]) -> list[Tensor]:
         self._sums += 1

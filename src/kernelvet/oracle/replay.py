@@ -69,10 +69,9 @@ class Replay:
                 flat = torch.zeros(storage.size, dtype=wide(storage.dtype), device=storage.device)
             else:
                 flat = storage.values.to(wide(storage.dtype), copy=True)
-                model = self.arithmetic.model
-                if (model.rounded_to or model.flush) and storage.dtype.is_floating_point:
+                if storage.dtype.is_floating_point:
                     self.arithmetic.begin(storage.dtype)
-                    flat = self.arithmetic.round(flat)
+                    flat = self.arithmetic.load(flat)
             self.live[number] = flat
         return self.live[number]
 

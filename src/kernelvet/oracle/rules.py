@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelvet.oracle.noise import Arithmetic
+from kernelvet.oracle.noise import Arithmetic, is_power_of_two
 from kernelvet.task.measure import convolution_terms
 
 aten = torch.ops.aten
@@ -31,7 +31,7 @@ STEPS = _names(
     "threshold_backward hardtanh_backward leaky_relu_backward max_pool2d_with_indices max_pool3d_with_indices"
 )
 # These only move, choose or make values.
-EXACT = (STEPS - _names("remainder fmod leaky_relu_backward")) | _names(
+EXACT = (STEPS - _names("remainder fmod leaky_relu_backward sort topk kthvalue")) | _names(
     "abs neg relu relu6 hardtanh clamp clamp_min clamp_max clip maximum minimum fmax fmin amax amin aminmax nanmedian "
     "where masked_fill masked_scatter masked_select nan_to_num copysign clone cat stack flip roll repeat tril triu "
     "repeat_interleave index _unsafe_index index_select index_fill index_copy gather take embedding diag_embed "
@@ -71,7 +71,7 @@ def _dims(x: Tensor, dim: Any) -> list[int]:
     "native_dropout_backward arange linspace hypot ldexp"
 )
 def _rounded(n: Arithmetic, call: Call, a: dict[str, Any]) -> Any:
-    return n.round(call())
+    return call() if is_power_of_two(a.get("other")) else n.round(call())
 
 
 @rule("mul")
@@ -144,6 +144,23 @@ def _logarithmic_pair(n: Arithmetic, call: Call, a: dict[str, Any]) -> Any:
 )
 def _slope(n: Arithmetic, call: Call, a: dict[str, Any]) -> Any:
     return n.round(call(), 2 * a["grad_output"].abs())
+
+
+# Orderings
+
+
+@rule("sort topk kthvalue")
+def _ordering(n: Arithmetic, call: Call, a: dict[str, Any]) -> Any:
+    """PyTorch leaves the order of ties open, so each run meets them in another."""
+    x, dim = a["self"], a["dim"]
+    if a.get("stable") or not x.dim():
+        return call()
+    order = n.shuffled(x.shape[dim]).to(x.device)
+    values, indices = call(self=x.index_select(dim, order))
+    if a.get("sorted") is False:
+        among = n.shuffled(values.shape[dim]).to(x.device)
+        values, indices = values.index_select(dim, among), indices.index_select(dim, among)
+    return values, order[indices]
 
 
 # Sums

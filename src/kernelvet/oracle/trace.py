@@ -6,8 +6,7 @@ such as `finfo(x.dtype).eps`, the branches taken, and the random numbers drawn.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,9 +15,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from kernelvet.tensors import UNINITIALISED, Watcher, call_like_a_gpu, map_tensors, op_name, tensors_in
+from kernelvet.tensors import RECURRENT, UNINITIALISED, Watcher, call_like_a_gpu, flag, map_tensors, op_name, tensors_in
 
-_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)  # type: ignore[attr-defined]
 _SHAPE_ONLY = frozenset({"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"})
 _LONGEST_LITERAL = 16
 
@@ -171,20 +169,10 @@ class _UnfusedRecurrence(TorchFunctionMode):
     """Libraries run a whole RNN as one operation. Without them it is a loop that the noise model can follow."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in _RECURRENT:
+        if func not in RECURRENT:
             return func(*args, **(kwargs or {}))
         with flag(torch.backends.cudnn, "enabled", False), flag(torch.backends.mkldnn, "enabled", False):
             return func(*args, **(kwargs or {}))
-
-
-@contextmanager
-def flag(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
 
 
 def record(run: Callable[[], dict[str, torch.Tensor]]) -> Trace:

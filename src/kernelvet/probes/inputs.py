@@ -79,11 +79,25 @@ class Inputs:
         elif isinstance(draw.low, int):
             free = integer and linear and draw.high - draw.low > 2 and bool(moved)
         else:
-            free = linear and (draw.low, draw.high) in ((0, 1), (-draw.high, draw.high)) and bool(moved)
+            unit_or_even = (draw.low, draw.high) in ((0, 1), (-draw.high, draw.high))
+            free = bool(moved) and ((linear and unit_or_even) or self._ignores_a_shift(small, plain, draw))
         names = dict.fromkeys(self.task.argument_name(position) for position, _, _ in moved)
         if isinstance(draw.low, int) and not integer:
             return None  # Whole numbers in a float tensor are labels or masks, which float patterns would spoil.
         return Source(draw.index, " and ".join(names) or f"draw {draw.index}", integer, free)
+
+    def _ignores_a_shift(self, small: Sizes, plain: list[Any], draw: Draw) -> bool:
+        """As a softmax does. The draw's range then means nothing either."""
+
+        def shift(other: Draw, tensor: torch.Tensor) -> None:
+            if other.index == draw.index:
+                tensor.sub_(4)
+
+        try:
+            torch.testing.assert_close(tensors_in(self._draw(Call(small), shift)), tensors_in(plain))
+        except Exception:
+            return False
+        return True
 
     def targets(self, pattern: Pattern) -> list[Source]:
         return [source for source in self.sources if source.takes(pattern)]

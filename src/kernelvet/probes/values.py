@@ -132,6 +132,9 @@ NAN_AT_ENDS = Pattern(
     keeps_range=True,
     finite=False,
 )
+MASKED_ROW = Pattern(
+    "-inf throughout its first entry", lambda c: c.drawn.masked_fill(c.position(0) == 0, -math.inf), finite=False
+)
 RANDOM_MASK = Pattern(
     "-inf in half its elements", lambda c: c.drawn.masked_fill(c.uniform() < 0.5, -math.inf), finite=False
 )

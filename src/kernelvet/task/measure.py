@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from kernelvet.construction import model_tensors
 from kernelvet.task.task import Variant, cuda_as
-from kernelvet.tensors import Watcher, map_tensors, named_outputs, op_name, tensors_in
+from kernelvet.tensors import RECURRENT, Watcher, flag, map_tensors, named_outputs, op_name, tensors_in
 
 Shape = tuple[int, ...]
 
 # Below this cost a real run is quicker than the meta device, whose first use takes two seconds of imports.
 _QUICK = 2**22
 _REAL_AT_MOST = 2**28
+_STEP = 256
+_MOST_STEPS = 4000  # at other sizes, unless the task itself takes as many
 _MATMULS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
 _ALONG_A_DIMENSION = frozenset({"_softmax", "_log_softmax", "_safe_softmax", "cumsum", "logcumsumexp"})
 _NORMALISING = frozenset({"native_layer_norm", "native_group_norm", "native_batch_norm", "_fused_rms_norm"})
@@ -35,20 +39,25 @@ class Measure:
     weights: tuple[Shape, ...]
     outputs: tuple[Shape, ...]
     arguments: str  # the constructor's, to tell whether one model serves two variants
-    cost: int  # elements touched, plus an eighth of the multiply-adds
+    cost: int  # elements touched, plus an eighth of the multiply-adds, plus a fixed charge for each operation
     largest: int  # elements in the largest tensor
     reduction: int  # terms in the longest sum
+    steps: int  # operations
 
 
 class _TooCostly(BaseException):
     pass
 
 
+class _TooLong(BaseException):
+    """A Python loop over a dimension that has grown."""
+
+
 class _Meter(Watcher):
-    def __init__(self, limit: float) -> None:
+    def __init__(self, limit: float, most_steps: float) -> None:
         super().__init__()
-        self.limit = limit
-        self.cost = self.largest = self.reduction = 0
+        self.limit, self.most_steps = limit, most_steps
+        self.cost = self.largest = self.reduction = self.steps = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.is_view:
@@ -56,12 +65,15 @@ class _Meter(Watcher):
         name = op_name(func).removesuffix("_")
         if self.cost + _predicted(func, name, args) > self.limit:
             raise _TooCostly
+        self.steps += 1
+        if self.steps > self.most_steps:
+            raise _TooLong
         result = func(*args, **(kwargs or {}))
         if outputs := tensors_in(result):
             size = outputs[0].numel()
             terms = _terms(name, args, outputs)
             contracts = name in _MATMULS or name == "convolution" or "attention" in name
-            self.cost += size + (size * terms // 8 if contracts else 0)
+            self.cost += _STEP + size + (size * terms // 8 if contracts else 0)
             self.largest = max(self.largest, size)
             self.reduction = max(self.reduction, terms)
         return result
@@ -115,22 +127,41 @@ def convolution_terms(weight: torch.Tensor, stride: list[int], transposed: bool,
 
 def measure(variant: Variant, own: Measure | None = None) -> Measure:
     """Raises whatever the reference raises at these sizes. `own` is the measure of the task's own sizes, if known."""
+    most_steps = max(_MOST_STEPS, 1.25 * own.steps) if own else math.inf
+    quick = _QUICK if own is None or own.cost < _QUICK else _QUICK / 64
     try:
-        return _run(variant, "cpu", _QUICK if own is None or own.cost < _QUICK else _QUICK / 64)
-    except _TooCostly:
-        pass
-    try:
-        return _run(variant, "meta", math.inf)
-    except Exception:
-        pass  # The meta device has no values, and the reference may need them. A real run tells.
-    try:
-        return _run(variant, "cpu", _REAL_AT_MOST)
-    except _TooCostly:
-        return _run(variant, "cpu", math.inf, forward=False)
+        with contextlib.suppress(_TooCostly), _UnrolledOnce(meter := _Meter(quick, most_steps)):
+            return _run(variant, "cpu", meter)
+        # The meta device has no values, and the reference may need them. Then a real run tells.
+        with contextlib.suppress(Exception), _UnrolledOnce(meter := _Meter(math.inf, most_steps)):
+            return _run(variant, "meta", meter)
+        with contextlib.suppress(_TooCostly):
+            return _run(variant, "cpu", _Meter(_REAL_AT_MOST, most_steps))
+        return _run(variant, "cpu", _Meter(math.inf, most_steps), forward=False)
+    except _TooLong:
+        raise ValueError("the reference takes too many steps at these sizes") from None
 
 
-def _run(variant: Variant, device: str, limit: float, forward: bool = True) -> Measure:
-    with torch.no_grad(), torch.device(device), cuda_as(device), _Meter(limit) as meter:
+class _UnrolledOnce(TorchFunctionMode):
+    """An RNN on the meta device takes seconds. One time step gives its shapes, and its cost a step."""
+
+    def __init__(self, meter: _Meter) -> None:
+        super().__init__()
+        self.meter = meter
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in RECURRENT or not isinstance(args[3], bool):  # A packed sequence has other arguments.
+            return func(*args, **(kwargs or {}))
+        time = int(args[-1])  # batch_first
+        length, before = args[0].shape[time], self.meter.cost
+        with flag(torch.backends.mkldnn, "enabled", False):
+            output, *states = func(args[0].narrow(time, 0, 1), *args[1:])
+        self.meter.cost += (length - 1) * (self.meter.cost - before)
+        return output.repeat_interleave(length, time, output_size=length), *states
+
+
+def _run(variant: Variant, device: str, meter: _Meter, forward: bool = True) -> Measure:
+    with torch.no_grad(), torch.device(device), cuda_as(device), meter:
         args, kwargs = variant.init_args()
         model = variant.build(*args, **kwargs)
         if isinstance(model, torch.nn.Module):
@@ -144,7 +175,9 @@ def _run(variant: Variant, device: str, limit: float, forward: bool = True) -> M
     cost = meter.cost + sum(held) if forward else max(_REAL_AT_MOST, 8 * sum(held))
     arguments = repr(map_tensors(lambda tensor: tuple(tensor.shape), (args, kwargs)))
     largest = max([meter.largest, *held])
-    return Measure(shapes, weights, _shapes(list(outputs.values())), arguments, cost, largest, meter.reduction)
+    return Measure(
+        shapes, weights, _shapes(list(outputs.values())), arguments, cost, largest, meter.reduction, meter.steps
+    )
 
 
 def _shapes(tensors: list[torch.Tensor]) -> tuple[Shape, ...]:

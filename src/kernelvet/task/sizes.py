@@ -71,7 +71,7 @@ class Sizer:
         return found
 
     def _dimension(self, names: tuple[str, ...], own: int) -> Dimension | None:
-        for value in (own * 2, own // 2, own + 1):
+        for value in (own // 2, own * 2, own + 1) if own > 8 else (own * 2, own // 2, own + 1):
             other = self.measure(self.task.resized(OWN, dict.fromkeys(names, value)))
             if other is None or [len(shape) for shape in other.inputs] != [len(shape) for shape in self.own.inputs]:
                 continue
