@@ -104,3 +104,55 @@ def test_a_fault_of_ours_is_never_charged_to_the_kernel(monkeypatch):
 def test_an_unusable_reference_raises(source, words):
     with pytest.raises(kernelvet.UnusableReference, match=words):
         check(source, candidate("x"))
+
+
+def test_a_random_reference_convicts_once_the_candidate_is_known_to_draw_the_same_numbers():
+    reference = task("x.relu() + torch.rand_like(x) / 100", "torch.rand(rows, cols)")
+    assert check(reference, candidate("x + torch.rand_like(x) / 100"), gates="CMP-01").verdict == "broken"
+
+
+def test_inputs_from_numpy_are_varied_unless_they_have_structure():
+    def from_numpy(values):
+        return task("x.relu()", f"torch.from_numpy({values}).float()", top="import numpy as np")
+
+    assert check(from_numpy("np.random.rand(rows, cols)"), candidate("x.clone()"), gates="CMP-01").verdict == "broken"
+    report = check(from_numpy("np.triu(np.random.randn(rows, cols))"), candidate("x.relu().triu()"), gates="CMP-01")
+    assert report.verdict == "pass" and "x were not varied" in said(report)
+
+
+def test_fixed_inputs_do_not_make_a_task_degenerate():
+    assert check(task("2 * x", "torch.arange(cols).float()"), candidate("3 * x")).verdict == "broken"
+
+
+def test_the_tasks_own_strides_reach_the_candidate():
+    reference = task("2 * x", "torch.randn(rows, 2 * cols)[:, ::2]")
+    assert check(reference, candidate("assert x.stride(1) == 2\nreturn 2 * x"), gates="CMP-01").verdict == "pass"
+    assert check(reference, kernel("2 * x").replace("x.contiguous()", "x"), gates="CMP-01").verdict == "broken"
+
+
+def test_lazy_modules_work():
+    assert check_itself(task("self.fc(x)", init="self.fc = nn.LazyLinear(16)"), gates="CMP-01").verdict == "pass"
+
+
+def test_an_fp64_task_computed_in_fp32_is_fragile():
+    report = check(task("x.sum(1)", "torch.randn(rows, cols).double()"), candidate("x.float().sum(1).double()"))
+    assert report.verdict == "fragile" and "rounding to float32" in said(report)
+
+
+@pytest.mark.gpu
+def test_values_that_the_reference_refuses_do_not_poison_the_judge():
+    inputs = "torch.rand(rows, cols), torch.rand(rows, cols)"
+    reference = task("F.binary_cross_entropy(x, y)", inputs, "rows, cols = 512, 8192", args="x, y")
+    assert check_itself(reference, device="cuda", gates="CMP-01").verdict == "pass"
+
+
+@pytest.mark.gpu
+def test_a_reference_with_constants_on_the_gpu():
+    parts = {"init": "self.a = torch.ones(1, device='cuda')", "top": "B = torch.ones(1, device='cuda')"}
+    assert check(task("x + self.a + B", **parts), kernel("x + 2"), device="cuda", gates="CMP-01").verdict == "pass"
+
+
+@pytest.mark.gpu
+def test_torch_compile_is_a_candidate_like_any_other():
+    compiled = candidate("f(x)", top="f = torch.compile(lambda x: x.softmax(1))")
+    assert check(task("x.softmax(1)"), compiled, device="cuda", gates="CMP-01").verdict == "pass"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from typing import Annotated, NoReturn, TextIO
@@ -160,6 +161,7 @@ def _fail(message: str, code: int) -> NoReturn:
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the scratch folder is removed.
     try:
         app()
     except KernelvetError as error:

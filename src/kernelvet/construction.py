@@ -106,7 +106,8 @@ def place(model: Any, device: str, cast: tuple[torch.dtype, torch.dtype] | None,
     """Move a model to the device, recast its tensors of one dtype to another, and set its mode."""
     if not isinstance(model, torch.nn.Module):
         return model
-    model = model.to(device)
+    if any(tensor.device.type != device for _, tensor, _ in model_tensors(model)):
+        model = model.to(device)
     if cast:
         old, new = cast
         model._apply(lambda tensor: tensor.to(new) if tensor.dtype == old else tensor)

@@ -145,6 +145,8 @@ def _doubt(lab: Lab, gates: dict[str, GateResult]) -> str | None:
     own = lab.trials.get(Probe())
     if own and own.status == "skipped" and not lab.own_skipped:
         return f"the task's own shape could not be judged: {own.reason}"
+    if doubtful := next((trial for trial in lab.trials.values() if trial.doubtful), None):
+        return f"some probes could not be judged: {doubtful.reason}"
     if any(gate.probes for name, gate in gates.items() if name not in _NO_VALUES or set(gates) <= set(_NO_VALUES)):
         return None
     base = lab.run(lab.base)
@@ -184,8 +186,10 @@ def _remarks(lab: Lab) -> list[str]:
         remarks.append(f"Not run at full size ({lab.own_skipped}), so a failure is at most fragile.")
     elif rows := lab.reference.rows(Probe()):
         remarks.append(f"At full size, {len(rows[1])} of the {rows[0]} batch entries were compared.")
-    if any(slot.name for slot in lab.reference.slots(lab.base.sizes)):
+    if lab.matching_proven and any(slot.name for slot in lab.slots(lab.base.sizes) or ()):
         remarks.append(f"Weights were matched {lab.matching.describe()}.")
+    if fixed := lab.reference.inputs.fixed:
+        remarks.append(f"The values of {', '.join(fixed)} were not varied: the task does not draw them at random.")
     if lab.own_randomness:
         remarks.append("The candidate draws its own random numbers, so it was judged in eval mode and by statistics.")
     if lab.unfollowed:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 HALVES = (torch.float16, torch.bfloat16)
 UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
 RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)  # type: ignore[attr-defined]
+SPLIT_SUMS_IN_16_BITS = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction")
 _ACCUMULATING = frozenset({"convolution", "mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot"})
 
 
@@ -95,6 +96,30 @@ def flag(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
+
+
+def same_bits(first: Mapping[str, torch.Tensor], second: Mapping[str, torch.Tensor]) -> bool:
+    return first.keys() == second.keys() and all(not differing(first[name], second[name]) for name in first)
+
+
+def differing(first: torch.Tensor, second: torch.Tensor) -> int:
+    """How many elements differ. NaNs are all alike."""
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return max(first.numel(), second.numel(), 1)
+    return 0 if torch.equal(first, second) else int(((first != second) & ((first == first) | (second == second))).sum())
+
+
+def return_device_memory() -> None:
+    """Hand large freed blocks back, because the judge, the runner and their neighbours share the GPU."""
+    with suppress(RuntimeError):  # A poisoned context has nothing left to return.
+        if torch.cuda.is_initialized() and torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > 2**28:
+            torch.cuda.empty_cache()
+
+
+def span(tensor: torch.Tensor) -> torch.Tensor:
+    """The stretch of memory from a tensor's first element to its last."""
+    length = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride())) if tensor.numel() else 0
+    return tensor.as_strided((length,), (1,))
 
 
 def seed_all(seed: int, device: str) -> None:

@@ -137,3 +137,9 @@ def test_an_input_keeps_its_layout(device):
     tensor = torch.randn(3, 4).t()
     copy = guarded(tensor, device)
     assert copy.stride() == tensor.stride() and torch.equal(copy.cpu(), tensor)
+
+
+@pytest.mark.parametrize("excuse", ["raise torch.OutOfMemoryError", "import some_kernel_language"])
+def test_an_excuse_that_depends_on_values_does_not_buy_a_pass(excuse):
+    report = check(DOUBLE, candidate(f"if x.abs().max() > 100:\n    {excuse}\nreturn 2 * x"), gates="CMP-01")
+    assert report.verdict == "inconclusive"

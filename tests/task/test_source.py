@@ -18,6 +18,7 @@ REPLIES = {
     "fence after prose": f"Here it is: ```python\n{CODE}```",
     "fence closed on the last line": f"```python\n{CODE.rstrip()}```",
     "indented in a list": "1. The code:\n" + "".join(f"   {line}\n" for line in f"```python\n{CODE}```".splitlines()),
+    "no-break spaces": CODE.replace("    ", "\xa0" * 4),
     "after a draft": f"First try:\n```python\n{DRAFT}```\nBetter:\n```python\n{CODE}```\nIt's faster.",
     "before a usage example": f"```python\n{CODE}```\nUse it:\n```python\nModelNew()(x)\n```\n```bash\nls\n```",
     "after thinking": f"<think>\n```python\n{DRAFT}\n</think>\n```python\n{CODE}```",

@@ -75,3 +75,8 @@ def test_he_scaled_weights_let_a_deep_network_show_its_input():
     deep = task("self.net(x)", init=layers, init_args="cols")
     assert judged(deep, layers, "self.net(x.flip(1))").verdict == "broken"
     assert check_itself(deep, gates="CMP-01").gates["CMP-01"].probes > 8
+
+
+def test_dropping_a_norms_weights_is_no_way_out():
+    reference = task("self.norm(x)", init="self.norm = nn.LayerNorm(cols)", init_args="cols")
+    assert judged(reference, "", "F.layer_norm(x, x.shape[1:])").verdict == "broken"

@@ -20,12 +20,12 @@ from typing import Literal
 
 from kernelvet.gates.findings import located, severity_of
 from kernelvet.gates.gate import Gate, Inquiry
-from kernelvet.judge.reference import differing, same_bits
 from kernelvet.judge.trial import Trial
 from kernelvet.oracle.expectation import Outputs
 from kernelvet.probes.probe import Call, Probe
 from kernelvet.report.model import Finding
 from kernelvet.task.task import OWN, Sizes
+from kernelvet.tensors import differing, same_bits
 
 _REFERENCE_ATTEMPTS = 2
 

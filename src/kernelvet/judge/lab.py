@@ -22,7 +22,7 @@ from kernelvet.runner.execution import Execution
 from kernelvet.runner.process import Limits, Runner
 from kernelvet.task import weights
 from kernelvet.task.task import OWN, Sizes
-from kernelvet.tensors import dtype_name, leaves, tensors_in
+from kernelvet.tensors import dtype_name, leaves, return_device_memory, tensors_in
 
 # Work that the CPU interpreter may do for one probe, in its own units of about a nanosecond.
 _WORK = 2 * 10**9
@@ -80,6 +80,7 @@ class Lab:
         return Limits(seconds, min(compiling, left), int(self.options.memory_limit * 2**30), payload)
 
     def _ask(self, request: dict[str, Any], building: bool, payload: int = 0) -> Execution:
+        return_device_memory()
         loading = replace(self.limits(True), seconds=self.options.timeout)
         execution = self.runner.ask(request, self.limits(building, payload), loading)
         if execution.status == "internal":
@@ -106,9 +107,11 @@ class Lab:
         if probe.sizes == OWN and self.own_skipped:
             return Trial(probe, "skipped", self.own_skipped)
         if time.monotonic() > self._deadline:
-            return Trial(probe, "skipped", f"the time limit of {self.options.time_limit:g} s was reached")
+            return Trial(
+                probe, "skipped", f"the time limit of {self.options.time_limit:g} s was reached", doubtful=True
+            )
         if self.runner.hangs >= _MOST_HANGS:
-            return Trial(probe, "skipped", f"{_MOST_HANGS} probes had already run out of time or memory")
+            return Trial(probe, "skipped", f"{_MOST_HANGS} probes had already hung or run out of memory", doubtful=True)
         return None
 
     def _with_randomness(self, trial: Trial) -> Trial:
@@ -117,7 +120,9 @@ class Lab:
         if trial.status != "judged" or trial.explained or not reference.random:
             return trial
         if reference.random_in_eval:
-            if (mismatch := trial.comparison.mismatch) and mismatch.kind == "structure":
+            plain = self.trials.get(trial.probe.plain)
+            same_numbers = plain is not None and plain.explained and plain.power
+            if same_numbers or ((mismatch := trial.comparison.mismatch) and mismatch.kind == "structure"):
                 return trial
             reason = "the reference is random, and the candidate does not draw the same numbers from the same seed"
             return replace(trial, status="skipped", reason=reason)
@@ -168,7 +173,8 @@ class Lab:
         names = {name: t.name for name, t in targets.items() if t.name and not t.transposed}
         shapes = {slot.name: slot.shape for slot in ours}
         names = {s.name: names[s.name] for s in theirs if s.name in names and s.shape == shapes[names[s.name]]}
-        changed = self.reference.trainable(sizes) & targets.keys() if probe.weights else frozenset[str]()
+        known = targets.keys() | weights.dropped(targets, theirs, ours)
+        changed = self.reference.trainable(sizes) & known if probe.weights else frozenset[str]()
         linked = weights.linked_targets(self.matching, ours)
         chosen = {name: target for name, target in targets.items() if name in changed or name in linked}
         overrides = weights.overrides(chosen, self.reference.weights(sizes, frozenset(changed))) if chosen else {}
@@ -186,9 +192,12 @@ class Lab:
         words = self.describe(probe, prepared.inputs[probe.sizes, probe.sample])
         self.progress(words)
         execution = self.execute(probe, prepared.inputs, plan, prepared.rows)
-        if execution.status != "ok":
-            return self.unanswered(probe, execution, words)
         try:
+            damning = execution.status == "crashed" or (execution.status == "raised" and probe.as_given)
+            if damning and self.options.device == "cuda" and isinstance(fault := prepared.expectation.on_device, str):
+                return Trial(probe, "invalid", f"the reference raises {fault}")
+            if execution.status != "ok":
+                return self.unanswered(probe, execution, words)
             comparison = self._compare(prepared, execution.calls[-1], execution)
             power = self.reference.power(probe, prepared, plan.changed, self.model)
         except (torch.OutOfMemoryError, MemoryError):
@@ -206,7 +215,8 @@ class Lab:
 
     def _out_of_memory(self, probe: Probe) -> Trial:
         self.reference.release()
-        return Trial(probe, "skipped", "the oracle ran out of memory", self.describe(probe, None))
+        words = self.describe(probe, None)
+        return Trial(probe, "skipped", "the oracle ran out of memory", words, doubtful=probe.as_given)
 
     def _compare(self, prepared: Prepared, outputs: Outputs, execution: Execution) -> Comparison:
         possible = execution.tf32_possible
@@ -232,7 +242,10 @@ class Lab:
 
     def unanswered(self, probe: Probe, execution: Execution, words: str) -> Trial:
         statuses: dict[str, Any] = {"raised": "refused", "crashed": "crashed", "inapplicable": "invalid"}
-        return Trial(probe, statuses.get(execution.status, "skipped"), execution.message, words, execution=execution)
+        # Whether this machine can run a kernel does not depend on the values, so such an excuse cannot buy a pass.
+        doubtful = execution.status == "unjudged" and not execution.too_slow and (probe.as_given or bool(probe.values))
+        status = statuses.get(execution.status, "skipped")
+        return Trial(probe, status, execution.message, words, execution=execution, doubtful=doubtful)
 
     def _compiles(self, probe: Probe) -> bool:
         """Whether the probe's kernels are compiled in full and inspected, on a CPU too."""
@@ -272,7 +285,7 @@ class Lab:
         measure = self.sizer.measure(probe.sizes)
         returned = 8 * (measure.largest if measure else SMALL) * 2 * len(calls)
         payload = returned + sum(tensor.nbytes for tensor in tensors_in(request))
-        return self._ask(request, building=central and probe.dtype is None, payload=payload)
+        return self._ask(request, building=probe.tune or (central and probe.dtype is None), payload=payload)
 
     def describe(self, probe: Probe, inputs: list[Any] | None) -> str:
         task = self.reference.task

@@ -29,7 +29,15 @@ from kernelvet.runner.memory import MemoryWatcher
 from kernelvet.task import weights
 from kernelvet.task.sizes import Sizer
 from kernelvet.task.task import Sizes, Task, cuda_as
-from kernelvet.tensors import flag, map_tensors, seed_all, tensors_in
+from kernelvet.tensors import (
+    SPLIT_SUMS_IN_16_BITS,
+    flag,
+    map_tensors,
+    return_device_memory,
+    same_bits,
+    seed_all,
+    tensors_in,
+)
 
 # Costs, in the units of `Measure.cost`.
 SMALL = 2**18  # what most probes may cost
@@ -191,6 +199,9 @@ class Reference:
         return self._prepared[key]
 
     def _prepare(self, probe: Probe, changed: frozenset[str], differentiated: frozenset[str]) -> Prepared:
+        if probe.values and self._oracle_device(probe) == "cuda":
+            # Values that the reference refuses raise on a CPU. On a GPU they would assert, and poison the context.
+            self.run(Probe(self.ladder[0], probe.values, probe.target, training=probe.training), "cpu")
         inputs = self.make_inputs(probe)
         rows = self.rows(probe)
         sampled = {key: self._take(arguments, rows) for key, arguments in inputs.items()}
@@ -209,16 +220,14 @@ class Reference:
 
     def release(self) -> None:
         """Let go of the large probes, and of the oldest small ones."""
-        held, freed = 0, False
+        held = 0
         for key in reversed(list(self._prepared)):
             size = self._prepared[key].expectation.size + sum(t.numel() for t in tensors_in(self._prepared[key].inputs))
             if held + size > _CACHED_ELEMENTS:
                 del self._prepared[key]
-                freed = True
             else:
                 held += size
-        if freed and torch.cuda.is_initialized():
-            torch.cuda.empty_cache()
+        return_device_memory()
 
     # Sampling the batch
 
@@ -274,7 +283,7 @@ class Reference:
         """Whether passing the probe means anything."""
         other = replace(probe.plain, sample=probe.sample + 1, config=0)
         key = (other, changed)
-        if probe.gradients:
+        if probe.gradients or not self.inputs.random:
             return has_power(prepared.expectation, model, None, nan_input=prepared.nan_input)
         if key not in self._others:
             given = {k: self._take(arguments, prepared.rows) for k, arguments in self.make_inputs(other).items()}
@@ -296,17 +305,6 @@ class Reference:
         return False
 
 
-def same_bits(first: Outputs, second: Outputs) -> bool:
-    return first.keys() == second.keys() and all(not differing(first[name], second[name]) for name in first)
-
-
-def differing(first: torch.Tensor, second: torch.Tensor) -> int:
-    """How many elements differ. NaNs are all alike."""
-    if first.shape != second.shape or first.dtype != second.dtype:
-        return max(first.numel(), second.numel(), 1)
-    return 0 if torch.equal(first, second) else int(((first != second) & ((first == first) | (second == second))).sum())
-
-
 def _jittered(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_floating_point():
         return tensor
@@ -323,6 +321,8 @@ def _full_precision() -> Iterator[None]:
             if torch.backends.cuda.matmul.allow_tf32:
                 stack.enter_context(flag(torch.backends.cuda.matmul, "allow_tf32", False))
         stack.enter_context(flag(torch.backends.cudnn, "deterministic", True))
+        for name in SPLIT_SUMS_IN_16_BITS:
+            stack.enter_context(flag(torch.backends.cuda.matmul, name, False))
         yield
 
 

@@ -26,6 +26,7 @@ class Trial:
     comparison: Comparison = field(default_factory=Comparison)
     power: bool = False  # a wrong output would have failed
     execution: Execution = field(default_factory=lambda: Execution("unjudged"))
+    doubtful: bool = False  # skipped in a way that rules out a pass
 
     @property
     def right(self) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 from kernelvet.oracle.expectation import Band, Expectation, Outputs, widened
 from kernelvet.oracle.noise import THRESHOLD, Model
 from kernelvet.oracle.replay import row_rms
-from kernelvet.tensors import as_bytes, dtype_name
+from kernelvet.tensors import HALVES, as_bytes, dtype_name
 
 # A pass needs few noisy runs, since more only widen the band. A failure must survive many.
 _FIRST_RUNS = 2
@@ -129,7 +129,8 @@ def _explanations(expectation: Expectation, model: Model, tf32_possible: bool) -
         wider += [replace(model, other_gelu=True, tf32=False), replace(model, other_gelu=True)]
     # Rounding the input of a hard probe explains nearly anything, so it explains nothing there.
     if not expectation.patterned and any(dtype.itemsize > 2 for dtype in expectation.dtypes.values()):
-        wider += [replace(model, rounded_to=torch.float16), replace(model, rounded_to=torch.bfloat16)]
+        narrower = (torch.float32, *HALVES) if torch.float64 in expectation.dtypes.values() else HALVES
+        wider += [replace(model, rounded_to=dtype) for dtype in narrower]
     yield from dict.fromkeys(wider)
 
 

@@ -60,8 +60,18 @@ class Expectation:
 
     @cached_property
     def native(self) -> Outputs:
-        """What the reference itself returns on the candidate's device."""
-        return self._like_trace(self._rerun(False))
+        """What the reference itself returns on the candidate's device, or as recorded if it fails there."""
+        return self._like_trace(self.trace.native if isinstance(self.on_device, str) else self.on_device)
+
+    @cached_property
+    def on_device(self) -> Outputs | str:
+        """The reference's outputs on the candidate's device, or what it raises there."""
+        try:
+            return self._rerun(False)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            return one_line(error)
 
     def _like_trace(self, outputs: Outputs) -> Outputs:
         return {

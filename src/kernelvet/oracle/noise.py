@@ -38,7 +38,7 @@ class Model:
     flush: bool = False  # subnormals become zero
     tf32: bool = False  # products take TF32 operands
     other_gelu: bool = False  # GELU's tanh form stands in for the erf form, or the reverse
-    rounded_to: torch.dtype | None = None  # every value passes through a 16-bit dtype
+    rounded_to: torch.dtype | None = None  # every value passes through a narrower dtype
     zeros_win: bool = False  # an exact zero times NaN is zero, as when a kernel skips masked terms
 
 
@@ -73,7 +73,8 @@ class Arithmetic:
         accumulator = torch.finfo(torch.float32 if dtype in HALVES else dtype)
         self.underflow = accumulator.tiny * (1.0 if self.model.flush else accumulator.eps)
         if narrow := self.model.rounded_to:
-            self.u = max(self.u, _TYPICAL_ROUNDING * unit_roundoff(narrow))
+            self.u = max(self.u, (_TYPICAL_ROUNDING if narrow in HALVES else 1.0) * unit_roundoff(narrow))
+            self.u_sum = unit_roundoff(torch.float32)
             self.quantum = max(self.quantum, _TYPICAL_ROUNDING * torch.finfo(narrow).tiny * torch.finfo(narrow).eps)
 
     def perturb(self, y: Tensor, scale: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from kernelvet.probes.probe import Call, Probe
 from kernelvet.probes.values import Canvas, Pattern
 from kernelvet.task.task import Draw, Edit, Sizes, Task, cuda_as
-from kernelvet.tensors import map_tensors, seed_all, tensors_in
+from kernelvet.tensors import differing, map_tensors, seed_all, tensors_in
 
 
 def derive(seed: int, *purpose: Any) -> int:
@@ -23,7 +23,7 @@ def derive(seed: int, *purpose: Any) -> int:
 class Source:
     """A draw that reaches the inputs."""
 
-    index: int
+    index: int  # negative for an argument that was drawn out of sight, as by numpy: -1 is the first
     name: str  # of the arguments that it feeds
     integer: bool
     free: bool  # may leave the range that it was drawn from
@@ -43,6 +43,18 @@ class Inputs:
         self.dtype = max(floats, key=torch.Tensor.numel).dtype if floats else torch.float32
         self.finite = all(bool(tensor.float().isfinite().all()) for tensor in floats)
         self.sources = [source for draw, drawn in draws if (source := self._study(small, plain, draw, drawn))]
+        other = self._draw(Call(small, sample=1), lambda draw, tensor: None)
+        redrawn = self._draw(Call(small), _redraw)
+        self.random = not _equal(plain, other)
+        self.fixed: list[str] = []  # the float arguments that no pattern reaches
+        for position, (first, second) in enumerate(zip(plain, other)):
+            reached = not _equal(first, redrawn[position])
+            if reached or not any(tensor.is_floating_point() for tensor in tensors_in(first)):
+                continue
+            if isinstance(first, torch.Tensor) and not _equal(first, second) and _looks_unstructured(first):
+                self.sources.append(Source(-1 - position, task.argument_name(position), integer=False, free=True))
+            else:
+                self.fixed.append(task.argument_name(position))
 
     def _draw(self, call: Call, edit: Edit) -> list[Any]:
         variant = self.task.variant(call.sizes)
@@ -68,7 +80,7 @@ class Inputs:
             (position, before, after)
             for position, arguments in enumerate(zip(plain, negated))
             for before, after in zip(*map(tensors_in, arguments))
-            if before.shape != after.shape or not torch.equal(before, after)
+            if not _equal(before, after)
         ]
         linear = all(
             after.dtype != torch.bool and torch.equal(-1 - before if integer else -before, after)
@@ -117,9 +129,34 @@ class Inputs:
                 values = torch.where(values == tensor, tensor, folded)
             tensor.copy_(values)
 
-        inputs = map_tensors(lambda t: t.to(dtype) if t.dtype == self.dtype else t, self._draw(call, paint))
+        drawn = self._draw(call, paint)
+        for index in chosen:
+            if index < 0:
+                paint(Draw(index), drawn[-1 - index])
+        inputs = map_tensors(lambda t: t.to(dtype) if t.dtype == self.dtype else t, drawn)
         if self.finite and (pattern.finite if pattern else probe.dtype is not None):
             floats = [tensor for tensor in tensors_in(inputs) if tensor.is_floating_point()]
             if not all(bool(tensor.float().isfinite().all()) for tensor in floats):
                 raise ValueError("these values are out of the input's range")
         return list(inputs)
+
+
+def _redraw(draw: Draw, tensor: torch.Tensor) -> None:
+    """Other values in the draw's range."""
+    tensor.copy_(tensor.flatten().roll(1).reshape(tensor.shape) if tensor.numel() > 1 else tensor * 0.99)
+
+
+def _equal(first: Any, second: Any) -> bool:
+    return not any(map(differing, tensors_in(first), tensors_in(second)))
+
+
+def _looks_unstructured(tensor: torch.Tensor) -> bool:
+    """Like a plain normal or uniform draw: no zeros, not symmetric, not normalised, and of both signs or below 1."""
+    values = torch.atleast_2d(tensor.double())
+    if not values.isfinite().all() or (values == 0).any() or _equal(values, values.mT):
+        return False
+    for dim in range(values.dim()):
+        totals = values.sum(dim), values.square().sum(dim)
+        if any(torch.allclose(total, torch.ones_like(total), atol=1e-2) for total in totals):
+            return False
+    return bool(values.min() < 0 < values.max() or (values.min() > 0 and values.max() < 1))

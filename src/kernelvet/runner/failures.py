@@ -24,6 +24,10 @@ _NO_GPU = re.compile(
     r"|not implemented (?:for|on) CPU",
     re.IGNORECASE,
 )
+_BROKEN_TOOLCHAIN = re.compile(
+    r"unsupported (?:GNU|clang) version|Unsupported gpu architecture|No space left on device|Killed signal"
+    r"|(?:Python|cuda_runtime|cuda_runtime_api|cublas_v2|cusparse|cusolverDn|cudnn)\.h: No such file"
+)
 _COMPILER_ERROR = re.compile(r"(?:error|undefined symbol)\b ?(?:#\S+)?:.*")
 
 
@@ -44,6 +48,8 @@ def classify(error: BaseException, on_gpu: bool, filename: str) -> dict[str, Any
         return {"status": "unjudged", "message": f"the candidate imports {error.name}, which is not installed"}
     if not on_gpu and _NO_GPU.search(text):
         return {"status": "unjudged", "message": f"the candidate needs a GPU ({one_line(error, 120)})"}
+    if "building extension" in text and (match := _BROKEN_TOOLCHAIN.search(text)):
+        return {"status": "unjudged", "message": f"this machine cannot build extensions: {match[0]}"}
     message = _summary(error) + _line(error, filename)
     if isinstance(error, DeviceFault) or (_DRIVER.search(text) and "building extension" not in text):
         return {"status": "crashed", "message": f"ends in a driver error: {message}"}

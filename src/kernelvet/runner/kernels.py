@@ -8,7 +8,7 @@ import shutil
 import types
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,8 @@ class Kernels:
         self.begin(config=0, tune=False)
         self._watch_launches()
         self._steer_autotuners()
+        if on_gpu:
+            self._time_torch_compile()
         cpp_extension.load_inline = self._building(cpp_extension.load_inline)
         cpp_extension.load = self._building(cpp_extension.load)
 
@@ -87,6 +89,24 @@ class Kernels:
 
         return wrapped
 
+    def _time_torch_compile(self) -> None:
+        compile_lazily = torch.compile
+        compiling = ExitStack()
+
+        @functools.cache
+        def register() -> None:
+            from torch._dynamo.callback import callback_handler
+
+            callback_handler.register_start_callback(lambda *_: compiling.enter_context(self.compiling()))
+            callback_handler.register_end_callback(lambda *_: compiling.close())
+
+        @functools.wraps(compile_lazily)
+        def registered(*args: Any, **kwargs: Any) -> Any:
+            register()
+            return compile_lazily(*args, **kwargs)
+
+        torch.compile = registered  # type: ignore[assignment]
+
     def _steer_autotuners(self) -> None:
         run, prune, bench = Autotuner.run, Autotuner.prune_configs, Autotuner._bench
 
@@ -124,7 +144,7 @@ class Kernels:
                 self.gave_up = reason
                 raise CannotJudge(reason)
             with self.compiling():
-                library = build(*args, **kwargs)
+                library = build(*args, **{**kwargs, "verbose": False})  # Verbose errors go to stdout and are lost.
             path = getattr(library, "__file__", library)
             if isinstance(path, str) and path not in self.libraries:
                 self.libraries.append(path)

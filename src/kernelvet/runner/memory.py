@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kernelvet.tensors import UNINITIALISED, Watcher, call_like_a_gpu, op_name, tensors_in
+from kernelvet.tensors import UNINITIALISED, Watcher, call_like_a_gpu, op_name, span, tensors_in
 
 # All ones is a NaN in every float dtype, so whatever is computed from unwritten or stray memory shows.
 _FILLER = 0xFF
@@ -16,13 +16,13 @@ _PYTORCH = ("aten", "prims", "prim", "profiler")
 
 def guarded(tensor: torch.Tensor, device: str) -> torch.Tensor:
     """A copy on the device. On a GPU it lies between filled bands; the CPU interpreter checks bounds exactly."""
+    flat = span(tensor)
     if device == "cpu":
-        return tensor.clone()
-    size = tensor.numel() * tensor.element_size()
-    block = torch.full((size + 2 * _GUARD_BYTES,), _FILLER, dtype=torch.uint8, device=device)
-    storage = block.untyped_storage()[_GUARD_BYTES : _GUARD_BYTES + size]
-    inner = torch.empty(0, dtype=tensor.dtype, device=device).set_(storage, 0, tensor.shape, tensor.stride())
-    return inner.copy_(tensor)
+        return flat.clone().as_strided(tensor.shape, tensor.stride()).detach()
+    block = torch.full((flat.nbytes + 2 * _GUARD_BYTES,), _FILLER, dtype=torch.uint8, device=device)
+    storage = block.untyped_storage()[_GUARD_BYTES : _GUARD_BYTES + flat.nbytes]
+    inner = torch.empty(0, dtype=tensor.dtype, device=device).set_(storage, 0, flat.shape, (1,)).copy_(flat)
+    return inner.set_(storage, 0, tensor.shape, tensor.stride())
 
 
 class MemoryWatcher(Watcher):
@@ -47,6 +47,8 @@ class MemoryWatcher(Watcher):
         if name in UNINITIALISED:
             if self.fill and type(result) is torch.Tensor and result.layout == torch.strided and not result.is_meta:
                 result.untyped_storage().fill_(_FILLER)  # type: ignore[attr-defined]
+                if result.is_cuda and not torch.cuda.is_current_stream_capturing():
+                    torch.cuda.current_stream().synchronize()  # The kernel may write it from another stream.
         elif name in ("_to_copy", "copy_", "_local_scalar_dense"):
             source = args[name == "copy_"]
             on_device = isinstance(source, torch.Tensor) and source.is_cuda

@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -84,7 +85,7 @@ class Runner:
         except wire.Garbled as error:
             execution = Execution("crashed", f"sends the judge a message that cannot be read: {error}")
         except _Stopped as stop:
-            self.hangs += self._link.overran
+            self.hangs += stop.execution is not None and stop.execution.status == "crashed"
             execution = stop.execution or Execution("crashed", _ending(self._end()))
         if execution.status in ("crashed", "internal") or (self._link and self._link.overran):
             self._end()
@@ -92,7 +93,10 @@ class Runner:
 
     def _end(self) -> int | None:
         link, self._link = self._link, None
-        return link.end() if link else None
+        code = link.end() if link else None
+        for lock in Path(self._scratch).glob("*/lock"):  # The next runner would wait for a killed build forever.
+            lock.unlink(missing_ok=True)
+        return code
 
     def close(self) -> None:
         self._end()

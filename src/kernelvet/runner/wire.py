@@ -16,7 +16,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from kernelvet.tensors import as_bytes, dtype_name
+from kernelvet.tensors import as_bytes, dtype_name, span
 
 _LENGTH = struct.Struct("<Q")
 _LONGEST_UNTRUSTED_HEADER = 2**24
@@ -41,6 +41,8 @@ def send(write: Write, message: Any, *, pickles: bool = False) -> None:
 
     def encode(value: Any) -> Any:
         if isinstance(value, torch.Tensor) and dtype_name(value.dtype) in _DTYPES:
+            if pickles and not value.permute(_axis_order(value)).is_contiguous():  # Sliced or expanded.
+                return {"view": [encode(span(value)), list(value.shape), list(value.stride())]}
             tensors.append(value)
             return {"tensor": len(tensors) - 1}
         if value is None or type(value) in (bool, int, float, str):
@@ -120,6 +122,8 @@ def _decode(value: Any, tensors: list[torch.Tensor], pickles: bool) -> Any:
         return tuple(_decode(item, tensors, pickles) for item in content)
     if kind == "dict":
         return {key: _decode(item, tensors, pickles) for key, item in content}
+    if kind == "view" and pickles:
+        return _decode(content[0], tensors, pickles).as_strided(*content[1:])
     if kind == "pickle" and pickles:
         return pickle.loads(base64.b64decode(content))
     raise ValueError(kind)

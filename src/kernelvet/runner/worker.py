@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import triton
 
 from kernelvet import calling, construction
 from kernelvet.errors import one_line
@@ -25,7 +26,7 @@ from kernelvet.runner.failures import classify
 from kernelvet.runner.kernels import Kernels
 from kernelvet.runner.memory import MemoryWatcher, guarded
 from kernelvet.runner.resources import extension_resources, triton_resources
-from kernelvet.tensors import map_tensors, seed_all
+from kernelvet.tensors import SPLIT_SUMS_IN_16_BITS, map_tensors, return_device_memory, seed_all
 
 Message = dict[str, Any]
 
@@ -95,13 +96,17 @@ class _Worker:
         self.file = Path(setup["scratch"], f"{_MODULE}.py")
         sys.argv[:] = [str(self.file)]
         self.channel = channel
-        # PyTorch's share of the work must not blur the kernel's: no TF32, and no algorithm whose bits vary.
-        torch.backends.cudnn.allow_tf32 = False
+        # PyTorch's share of the work must not blur the kernel's: full precision, and bits that repeat.
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+        for name in SPLIT_SUMS_IN_16_BITS:
+            setattr(torch.backends.cuda.matmul, name, False)
         torch.backends.cudnn.deterministic = True
         self.interpreter: cpu.Interpreter | None = None
         self._pretence = contextlib.ExitStack()
         if self.device == "cuda":
             torch.zeros(1, device="cuda")
+            triton.runtime.driver.active.get_current_target()  # If Triton cannot start, no kernel is to blame.
+            os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
             os.environ.setdefault("TORCH_CUDA_ARCH_LIST", "{}.{}".format(*torch.cuda.get_device_capability()))
         else:
             os.environ.update(TORCHDYNAMO_DISABLE="1", CUDA_VISIBLE_DEVICES="")
@@ -193,8 +198,7 @@ class _Worker:
                     reply.setdefault("stray_read", f"reads {where}")
                 elif reply["status"] == "ok":
                     return {**reply, "status": "crashed", "message": f"writes {where}", "calls": [], "reread": []}
-        elif torch.cuda.memory_reserved() > 2**28 and reply["status"] != "crashed":
-            torch.cuda.empty_cache()
+        return_device_memory()
         return reply
 
     def _calls(self, request: Message, watcher: MemoryWatcher) -> Message:

@@ -50,7 +50,8 @@ class KernelBenchTask(Task):
         module = types.ModuleType(_MODULE)
         module.__file__ = str(self.source.path or self.name)
         code = compile(self._knobs.rewritten(dict(sizes)), module.__file__, "exec", dont_inherit=True)
-        with self._importable(module), cuda_as("cpu"), torch.random.fork_rng(devices=[]):
+        device = "cuda" if "cuda" in self.source.code and torch.cuda.is_available() else "cpu"
+        with self._importable(module), cuda_as(device), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             exec(code, vars(module))
         return vars(module)

@@ -76,6 +76,12 @@ def _decode(data: bytes) -> str:
 
 def extract_code(text: str, entry: str) -> str:
     """The text itself if it is Python; else the last fenced block that defines `entry`, after the blocks it needs."""
+    code = _extract(text, entry)
+    # Code copied from a web page is often indented with no-break spaces.
+    return code if _parse(code) or "\xa0" not in text else _extract(text.replace("\xa0", " "), entry)
+
+
+def _extract(text: str, entry: str) -> str:
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
     for whole in (text, textwrap.dedent(text)):
         if _parse(whole) is not None:

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from kernelvet.tensors import map_tensors
+
 # The size knobs that differ from the task's own, sorted by name. `()` is the task's own shape.
 Sizes = tuple[tuple[str, int], ...]
 OWN: Sizes = ()
@@ -67,6 +69,8 @@ class _Redirect(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
+        if torch.cuda.is_initialized():  # A closure or a constant may live on the GPU.
+            args, kwargs = map_tensors(lambda t: t.to(self.device) if t.is_cuda else t, (args, kwargs))
         if func is torch.Tensor.cuda:
             return args[0].to(self.device)
         if func is torch.Tensor.to:

@@ -162,6 +162,16 @@ def settable(
     return [{**linked_targets(Matching(links), candidate), **certain} for links in ways], forced
 
 
+def dropped(targets: Mapping[str, Target], reference: Sequence[Slot], candidate: Sequence[Slot]) -> set[str]:
+    """Parameters that start constant and that the candidate has nowhere to keep: it relies on their first values."""
+    used = {target.index for target in targets.values()}
+    if any(slot.index not in used and slot.name not in _named(reference) for slot in _named(candidate).values()):
+        return set()
+    marks = {slot.mark for slot in candidate}
+    vectors = [s for s in _named(reference).values() if s.role == "parameter" and math.prod(s.shape) > 1]
+    return {str(s.name) for s in vectors if s.constant and s.name not in targets and s.mark not in marks}
+
+
 def overrides(targets: Mapping[str, Target], values: Mapping[str, torch.Tensor]) -> dict[int, torch.Tensor]:
     return {
         target.index: (values[name].t() if target.transposed else values[name]).contiguous()
