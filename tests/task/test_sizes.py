@@ -60,6 +60,12 @@ def test_a_size_that_groups_must_divide_is_varied_within_that_rule():
     assert 48 in widths and all(width % 8 == 0 for width in widths)
 
 
+def test_channels_that_the_model_fixes_are_not_shrunk():
+    reference = task("self.conv(x)", "torch.randn(16, 3, 512, 512)", "", init="self.conv = nn.Conv2d(3, 64, 3)")
+    found = sizer(reference)
+    assert found.measure(found.ladder(2**8)[0]).inputs[0][1] == 3
+
+
 def test_a_square_input_is_made_oblong_only_where_the_reference_takes_it():
     def oblong(forward):
         return any(a != b for ((a, b),) in varied_inputs(sizer(task(forward, "torch.randn(n, n)", "n = 32"))))

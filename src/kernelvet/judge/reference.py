@@ -28,7 +28,7 @@ from kernelvet.probes.values import SIGNED, scaled
 from kernelvet.runner.memory import MemoryWatcher
 from kernelvet.task import weights
 from kernelvet.task.sizes import Sizer
-from kernelvet.task.task import Sizes, Task, cuda_as
+from kernelvet.task.task import OWN, Sizes, Task, cuda_as
 from kernelvet.tensors import (
     SPLIT_SUMS_IN_16_BITS,
     flag,
@@ -66,12 +66,17 @@ class Reference:
         self._slots: dict[Sizes, list[Slot]] = {}
         self._prepared: OrderedDict[Any, Prepared] = OrderedDict()
         self._others: dict[Any, Outputs] = {}
-        try:
-            self.inputs = Inputs(task, seed, self.ladder[0])
-            self.random = self._draws_numbers(None)
-            self.random_in_eval = self.random and self._draws_numbers(False)
-        except (Exception, SystemExit) as error:
-            raise UnusableReference(f"the reference {task.name} fails on its own inputs: {one_line(error)}") from None
+        while True:
+            try:
+                self.inputs = Inputs(task, seed, self.ladder[0])
+                self.random = self._draws_numbers(None)
+                self.random_in_eval = self.random and self._draws_numbers(False)
+                break
+            except (Exception, SystemExit) as error:
+                # Sizes that were only measured, without values, may still be refused.
+                if self.ladder.pop(0) == OWN:
+                    cause = one_line(error)
+                    raise UnusableReference(f"the reference {task.name} fails on its own inputs: {cause}") from None
         if not self.sizer.own.outputs and not self.run(Probe(self.ladder[0]), "cpu")[-1]:
             raise UnusableReference(f"the reference {task.name} returns no tensor")
 

@@ -65,6 +65,10 @@ class _Meter(Watcher):
         name = op_name(func).removesuffix("_")
         if self.cost + _predicted(func, name, args) > self.limit:
             raise _TooCostly
+        if name == "convolution" and args[0].is_meta:  # The meta device does not check the channels.
+            x, weight, transposed, groups = args[0], args[1], args[6], args[8]
+            if x.shape[1] != (weight.shape[0] if transposed else weight.shape[1] * groups):
+                raise ValueError("the input's channels do not match the weight's")
         self.steps += 1
         if self.steps > self.most_steps:
             raise _TooLong
