@@ -191,3 +191,13 @@ def test_one_element_off_by_a_thousandth_of_the_scale_always_fails_and_is_locate
     got = a @ b
     got[seed % 8, seed % 32] += 1e-3 * got.abs().max()
     assert compare(torch.mm, got, a, b).mismatch.index == (seed % 8, seed % 32)
+
+
+def test_rounding_that_norms_blow_up_to_full_size_convicts_nobody():
+    def reference(x, error=0.0):
+        x = F.layer_norm(x, (512,), eps=1e-12) + error
+        return F.layer_norm(F.pad(x.relu(), (1, -1)), (512,), eps=1e-12)
+
+    x = torch.full((4, 512), 0.3)
+    assert compare(reference, reference(x, error=1e-2), x, patterned=True).mismatch is None
+    assert compare(reference, torch.full_like(x, 1e4), x, patterned=True).mismatch

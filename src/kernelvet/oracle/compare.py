@@ -188,6 +188,9 @@ def _floats(
     error = (value - centre).abs_()
     ratio = (error / noise).masked_fill_(error == 0, 0.0)
     right = (ratio <= THRESHOLD) | noise.isinf() | _same_non_finite(value, rounded)
+    # Where the noise rivals the result it no longer scales with the error that caused it, as when a norm is given a
+    # constant and blows its rounding up. A few runs then say little about its tail.
+    right |= (4 * THRESHOLD * noise > centre.abs() + row_rms(centre)) & (ratio <= THRESHOLD**2)
     # Within noise of the largest finite number, a result may round either way.
     right |= value.isinf() & (value.sign() * centre + THRESHOLD * noise > torch.finfo(dtype).max)
     for other, other_noise in alternatives:
