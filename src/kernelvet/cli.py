@@ -18,6 +18,7 @@ from rich.table import Column
 
 import kernelvet
 from kernelvet.errors import KernelvetError, one_line
+from kernelvet.report.terminal import as_text, show
 from kernelvet.runner.spawn import zygote
 from kernelvet.task.source import read_source
 
@@ -94,10 +95,10 @@ def check(
         )
     if json:
         print(report.to_json())
+    elif sys.stdout.isatty():
+        show(report, Console(highlight=False), verbose)
     else:
-        from kernelvet.report.terminal import show
-
-        show(report, _console(), verbose)
+        print(as_text(report, verbose))
     fragile = _FAILED if fail_on is FailOn.FRAGILE else 0
     raise typer.Exit({"pass": 0, "fragile": fragile, "broken": _FAILED, "inconclusive": _INCONCLUSIVE}[report.verdict])
 
@@ -114,10 +115,6 @@ def explain(
         Console().print(Markdown(text))
     else:
         print(text, end="")
-
-
-def _console() -> Console:
-    return Console(width=None if sys.stdout.isatty() else 120, highlight=False)
 
 
 @contextlib.contextmanager

@@ -46,9 +46,9 @@ def show(report: Report, console: Console, verbose: bool = False) -> None:
     console.print(Text.assemble(_label(report.verdict), ": ", meaning, (summary, "dim")))
 
 
-def as_text(report: Report) -> str:
+def as_text(report: Report, verbose: bool = False) -> str:
     buffer = io.StringIO()
-    show(report, Console(file=buffer, width=120, color_system=None, force_jupyter=False))
+    show(report, Console(file=buffer, width=120, color_system=None, force_jupyter=False), verbose)
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
 
