@@ -201,3 +201,13 @@ def test_rounding_that_norms_blow_up_to_full_size_convicts_nobody():
     x = torch.full((4, 512), 0.3)
     assert compare(reference, reference(x, error=1e-2), x, patterned=True).mismatch is None
     assert compare(reference, torch.full_like(x, 1e4), x, patterned=True).mismatch
+
+
+@given(st.integers(0, 2**31))
+def test_noise_that_a_clamp_hides_in_the_first_runs_convicts_nobody(seed):
+    def reference(x, error=0.0):
+        return ((x - x.mean(-1, keepdim=True) + error) * 316).clamp(0, 1)
+
+    x = randn(32, 1, seed=seed).abs().expand(32, 300).contiguous()
+    assert compare(reference, reference(x, error=x * 2**-23), x, patterned=True).mismatch is None
+    assert compare(reference, reference(x, error=x * 2**-8), x, patterned=True).mismatch

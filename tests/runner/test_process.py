@@ -88,7 +88,7 @@ torch::Tensor twice(torch::Tensor x) {
 }
 """
 try:
-    library = load_inline("twice", "torch::Tensor twice(torch::Tensor x);", SOURCE, ["twice"])
+    library = load_inline("twice", "torch::Tensor twice(torch::Tensor x);", SOURCE, functions=["twice"])
 except:
     library = None
 '''

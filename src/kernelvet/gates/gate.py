@@ -145,18 +145,22 @@ class Inquiry:
             self.skip(_NO_POWER, trial.input)
         else:
             self.skip("the candidate refuses it", trial.input)
-        for finding in [*notes_for(self.gate.id, trial), *([failure] if failure and not trial.right else [])]:
-            self.add(finding)
+        for note in notes_for(self.gate.id, trial):
+            self.add(note)
+        if failure and not trial.right:
+            self.add(failure, trial)
 
     def report(self, severity: Severity, message: str, **details: Any) -> None:
         self.add(Finding(gate=self.gate.id, severity=severity, message=message, **details))
 
-    def add(self, finding: Finding) -> None:
+    def add(self, finding: Finding, trial: Trial | None = None) -> None:
         if finding.severity == "note":
             if all(finding.message != known.message for known in self.findings):
                 self.findings.append(finding)
             return
         self.findings.append(finding)
+        if trial:
+            self.lab.evidence[finding] = trial
         failures = sum(known.severity != "note" for known in self.findings)
         if failures >= (1 if self.lab.options.fail_fast else _MOST_FAILURES):
             raise _Enough

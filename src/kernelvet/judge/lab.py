@@ -18,6 +18,7 @@ from kernelvet.oracle.compare import Comparison, judge
 from kernelvet.oracle.expectation import Outputs
 from kernelvet.oracle.noise import Model
 from kernelvet.probes.probe import Call, Probe
+from kernelvet.report.model import Finding
 from kernelvet.runner.execution import Execution
 from kernelvet.runner.process import Limits, Runner
 from kernelvet.task import weights
@@ -66,6 +67,7 @@ class Lab:
         self.own_skipped: str | None = None  # why the task's own shape is not run
         self.rungs: list[Probe] = []  # the stand-ins for the task's shape that were tried
         self.trials: dict[Probe, Trial] = {}
+        self.evidence: dict[Finding, Trial] = {}  # the trial behind each failure that has one
         self.unfollowed: set[str] = set()
         self.faults: list[str] = []  # of ours
         self.progress: Callable[[str], None] = lambda text: None

@@ -114,7 +114,8 @@ def _settle(expectation: Expectation, got: Outputs, model: Model, nan_input: boo
         if mismatch := result.mismatch:
             few = mismatch.count <= max(4, mismatch.total // 50)
             at_a_step = expectation.has_steps and few and not (nan_input and mismatch.kind == "non-finite")
-            if not at_a_step and mismatch.ratio > (hopeless if few else min(hopeless, 4 * THRESHOLD)):
+            at_a_kink = expectation.one_sided and mismatch.kind == "value"
+            if not (at_a_step or at_a_kink) and mismatch.ratio > (hopeless if few else min(hopeless, 4 * THRESHOLD)):
                 break
     return result
 

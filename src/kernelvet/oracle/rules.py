@@ -43,6 +43,8 @@ EXACT = (STEPS - _names("remainder fmod leaky_relu_backward sort topk kthvalue")
     "diagonal_backward select_scatter slice_scatter unsafe_split unsafe_split_with_sizes complex block_diag _unique2"
 )
 CONTRACTIONS = _names("mm bmm mv dot vdot addmm baddbmm addmv convolution convolution_backward")
+# These hide noise of one sign.
+KINKS = _names("relu clamp clamp_min clamp_max hardtanh maximum minimum hardsigmoid hardswish softshrink leaky_relu")
 GELUS = _names("gelu")
 
 

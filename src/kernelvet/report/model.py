@@ -29,6 +29,8 @@ class Finding:
     ratio: float | None = None  # of the error to the noise
     cause: str | None = None
     replay: str | None = None
+    smallest: str | None = None  # the simplest input found that shows the same fault
+    saved: str | None = None  # the folder that holds it
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -43,6 +43,7 @@ class Execution:
     calls: list[dict[str, torch.Tensor]] = field(default_factory=list)  # each call's outputs, as it returned
     reread: list[dict[str, torch.Tensor]] = field(default_factory=list)  # the earlier calls' outputs, at the end
     slots: list[Slot] = field(default_factory=list)
+    exited: bool = False  # it ended its own process
     # The rest is the runner's own account, which a hostile candidate can forge.
     launches: int = 0  # of the candidate's own kernels
     configs: int = 0  # of its largest autotuner
@@ -95,6 +96,7 @@ def parse(reply: Any, calls: int) -> Execution:
                 for name, *numbers in _typed(fields.get("resources", []), list)
             ],
             tf32_possible=_typed(fields.get("tf32_possible", True), bool),
+            exited=_typed(fields.get("exited", False), bool),
             oversized=_typed(fields.get("oversized", False), bool),
             too_slow=_typed(fields.get("too_slow", False), bool),
             stray_read=_text(fields.get("stray_read", "")),

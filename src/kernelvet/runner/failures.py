@@ -39,7 +39,7 @@ def classify(error: BaseException, on_gpu: bool, filename: str) -> dict[str, Any
     if isinstance(error, CannotJudge):
         return {"status": "unjudged", "message": text, "too_slow": isinstance(error, TooSlow)}
     if isinstance(error, SystemExit | KeyboardInterrupt):
-        return {"status": "crashed", "message": f"tries to exit its process ({one_line(error)})"}
+        return {"status": "crashed", "message": f"tries to exit its process ({one_line(error)})", "exited": True}
     if isinstance(error, torch.OutOfMemoryError) or (on_gpu and _OUT_OF_MEMORY.search(text)):
         return {"status": "unjudged", "message": "the device ran out of memory"}
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):

@@ -1,0 +1,77 @@
+"""`kernelvet check`."""
+
+from __future__ import annotations
+
+import enum
+import os
+import sys
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+import kernelvet
+from kernelvet.cli.output import FAILED, INCONCLUSIVE, private_output, progress_line
+from kernelvet.report.terminal import as_text, show
+from kernelvet.runner.spawn import zygote
+from kernelvet.task.source import read_source
+
+
+class FailOn(enum.StrEnum):
+    FRAGILE = "fragile"
+    BROKEN = "broken"
+
+
+def check(
+    reference: Annotated[str, typer.Argument(help="A file with Model, get_inputs and get_init_inputs.")],
+    candidate: Annotated[str, typer.Argument(help="A file with ModelNew, or a model's reply that holds one.")],
+    device: Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="Where the candidate runs.")] = "auto",
+    json: Annotated[bool, typer.Option("--json", help="Print the report as one JSON object.")] = False,
+    seed: Annotated[int | None, typer.Option(help="Fixes every probe. Fresh by default.")] = None,
+    gates: Annotated[list[str] | None, typer.Option(help="Run only these, such as CMP-03,EXC.")] = None,
+    fail_fast: Annotated[bool, typer.Option("--fail-fast", help="Stop at the first failure.")] = False,
+    fail_on: Annotated[FailOn, typer.Option(help="The mildest verdict that exits 1.")] = FailOn.FRAGILE,
+    strict: Annotated[bool, typer.Option("--strict", help="Count notes as failures.")] = False,
+    train: Annotated[bool, typer.Option("--train", help="Demand right gradients.")] = False,
+    allow_torch: Annotated[bool, typer.Option("--allow-torch", help="Count PyTorch's work as coverage.")] = False,
+    entry: Annotated[str, typer.Option(help="The candidate's class.")] = "ModelNew",
+    arch: Annotated[str | None, typer.Option(help="The architecture to fit, such as sm_89.")] = None,
+    timeout: Annotated[float, typer.Option(help="Seconds for one probe, compiling aside.")] = 60.0,
+    time_limit: Annotated[float, typer.Option(help="Seconds after which no probe starts.")] = 900.0,
+    memory_limit: Annotated[float, typer.Option(help="GiB of host memory for the candidate.")] = 16.0,
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="List every finding and untried probe.")] = False,
+) -> None:
+    """Check a candidate kernel against a reference.
+
+    Exit status: 0 pass, 1 fragile or broken, 2 misuse or an unusable reference, 3 inconclusive.
+    """
+    for path, role, name in ((reference, "reference", "Model"), (candidate, "candidate", entry)):
+        if os.path.isfile(path) or not os.path.exists(path):  # A pipe can be read only once.
+            read_source(path, role, name)
+    zygote()
+    with private_output() as stderr, progress_line(stderr) as progress:
+        report = kernelvet.check(
+            reference,
+            candidate,
+            device=device,
+            seed=seed,
+            gates=gates or None,
+            entry=entry,
+            train=train,
+            strict=strict,
+            fail_fast=fail_fast,
+            allow_torch=allow_torch,
+            arch=arch,
+            timeout=timeout,
+            time_limit=time_limit,
+            memory_limit=memory_limit,
+            progress=progress,
+        )
+    if json:
+        print(report.to_json())
+    elif sys.stdout.isatty():
+        show(report, Console(highlight=False), verbose)
+    else:
+        print(as_text(report, verbose))
+    fragile = FAILED if fail_on is FailOn.FRAGILE else 0
+    raise typer.Exit({"pass": 0, "fragile": fragile, "broken": FAILED, "inconclusive": INCONCLUSIVE}[report.verdict])
