@@ -23,6 +23,8 @@ from kernelvet.runner.execution import Execution, parse
 from kernelvet.runner.spawn import Zygote, ZygoteLost, runner_environment, zygote
 from kernelvet.task.candidate import Candidate
 
+PROTECTIONS = ("network", "files", "home", "environment", "processes", "caches", "privileges", "limits")
+
 _POLL_SECONDS = 0.1
 _START_SECONDS = 120.0
 _BYTES_PER_SECOND = 50e6  # the slowest transfer that is not counted as a hang
@@ -43,7 +45,9 @@ class _Stopped(Exception):
 
 
 class Runner:
-    def __init__(self, candidate: Candidate, device: str, arch: int | None) -> None:
+    def __init__(
+        self, candidate: Candidate, device: str, arch: int | None, confine: bool = True, sanitize: bool = False
+    ) -> None:
         self._scratch = tempfile.mkdtemp(prefix="kernelvet-")
         self._setup = {"device": device, "arch": arch, "scratch": self._scratch}
         source = candidate.source
@@ -55,6 +59,10 @@ class Runner:
         }
         self._link: _Link | None = None
         self.hangs = 0
+        self.protections: list[str] = []
+
+    def sanitizer_errors(self) -> list[str]:
+        return []
 
     def load(self, limits: Limits) -> Execution:
         """Start a runner and import the candidate in it."""
@@ -86,7 +94,7 @@ class Runner:
             execution = Execution("crashed", f"sends the judge a message that cannot be read: {error}")
         except _Stopped as stop:
             self.hangs += stop.execution is not None and stop.execution.status == "crashed"
-            execution = stop.execution or Execution("crashed", _ending(self._end()))
+            execution = stop.execution or _ended(self._end())
         if execution.status in ("crashed", "internal") or (self._link and self._link.overran):
             self._end()
         return execution
@@ -103,12 +111,12 @@ class Runner:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 
-def _ending(code: int | None) -> str:
+def _ended(code: int | None) -> Execution:
     if code is None:
-        return "ends its process"
+        return Execution("crashed", "ends its process")
     if code >= 0:
-        return f"exits its process with status {code}"
-    return f"crashes its process ({signal.strsignal(-code) or f'signal {-code}'})"
+        return Execution("crashed", f"exits its process with status {code}", exited=True)
+    return Execution("crashed", f"crashes its process ({signal.strsignal(-code) or f'signal {-code}'})")
 
 
 class _Link:
