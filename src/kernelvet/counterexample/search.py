@@ -56,10 +56,10 @@ class Search:
 
     def choose_controls(self) -> None:
         """What makes the fault go away now must make it go away later too. Otherwise another fault has taken over."""
-        base = self.lab.base.sizes
+        base, settings = self.lab.base.sizes, self.lab.reference.task.settings(self.lab.base.sizes)
         controls: list[Callable[[Probe], Probe]] = [
             lambda probe: replace(probe, values=None, target=None),
-            lambda probe: Probe(probe.sizes, training=False if self.lab.own_randomness else None),
+            lambda probe: Probe(tuple(pair for pair in probe.sizes if pair[0] not in settings)),
             lambda probe: probe if probe.earlier else replace(probe, sizes=base),
         ]
         self._controls = [c for c in controls if c(self.probe) != self.probe and self.sound(c(self.probe))]

@@ -12,7 +12,7 @@ from kernelvet.counterexample.values import simplify_values
 from kernelvet.probes.probe import Probe
 
 _ROUNDS = 3
-_NOT_CIRCUMSTANCES = ("sizes", "values", "target", "sample")
+_NOT_CIRCUMSTANCES = ("sizes", "values", "target", "sample", "laid")
 
 
 def shrink(search: Search) -> None:

@@ -9,7 +9,10 @@ from typing import Literal
 from kernelvet.judge.trial import Trial
 from kernelvet.oracle.noise import THRESHOLD
 
-Kind = Literal["value", "imprecise", "non-finite", "shape", "dtype", "raises", "crashes"]
+Kind = Literal["value", "imprecise", "non-finite", "shape", "dtype", "raises", "crashes", "changes", "strays"]
+
+# The other kinds are failures only to the gates that look for them.
+ALWAYS_WRONG = ("value", "imprecise", "non-finite", "shape", "raises", "crashes")
 
 _NON_FINITE = ("nan", "inf", "-inf")
 _CLEAR = 4 * THRESHOLD
@@ -23,6 +26,11 @@ class Symptom:
     gross: bool = field(default=False, compare=False)
     ratio: float = field(default=0.0, compare=False)
 
+    @property
+    def slow(self) -> bool:
+        """Whether showing it takes the runner to one of its limits."""
+        return self.kind == "crashes" and self.detail.startswith(("hangs", "goes past"))
+
     def shows_in(self, trial: Trial) -> bool:
         """The same symptom, and no nearer to rounding noise than it has to be."""
         return any(
@@ -32,8 +40,10 @@ class Symptom:
 
 
 def symptoms(trial: Trial) -> list[Symptom]:
+    strays = [Symptom("strays", detail=_without_numbers(stray)) for stray in trial.execution.strays]
     if trial.status in ("refused", "crashed"):
-        return [Symptom("raises" if trial.status == "refused" else "crashes", detail=_without_numbers(trial.reason))]
+        kind: Kind = "raises" if trial.status == "refused" else "crashes"
+        return [Symptom(kind, detail=_without_numbers(trial.reason)), *strays]
     found = []
     mismatch, model = trial.comparison.mismatch, trial.comparison.explained_by
     if trial.status == "judged" and mismatch and not trial.right:
@@ -48,7 +58,8 @@ def symptoms(trial: Trial) -> list[Symptom]:
             found.append(Symptom("value", mismatch.output, gross=mismatch.gross, ratio=mismatch.ratio))
     if wrong := trial.comparison.wrong_dtype:
         found.append(Symptom("dtype", wrong.output, wrong.got))
-    return found
+    found += [Symptom("changes", name, "between" * ("between" in what)) for name, what in trial.execution.changed]
+    return found + strays
 
 
 def _without_numbers(message: str) -> str:

@@ -69,6 +69,10 @@ def _nested(value: Any, dtype: torch.dtype) -> str:
 
 
 def outcome(trial: Trial, symptom: Symptom) -> str:
+    if symptom.kind == "changes":
+        return f"changes {symptom.output}: {dict(trial.execution.changed)[symptom.output]}"
+    if symptom.kind == "strays":
+        return next(stray for stray in trial.execution.strays if stray.split()[0] == symptom.detail.split()[0])
     mismatch = trial.comparison.wrong_dtype if symptom.kind == "dtype" else trial.comparison.mismatch
     if mismatch is None:
         return f"raises {trial.reason}" if symptom.kind == "raises" else trial.reason

@@ -1,0 +1,39 @@
+"""The oracle's judgement of one output, as two tensors that a script can compare with."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from kernelvet.judge.reference import Prepared
+from kernelvet.oracle.noise import THRESHOLD, Model
+from kernelvet.oracle.replay import row_rms
+
+_RUNS = 32
+_RUNS_IF_LARGE = 8
+_LARGE = 2**22  # elements in the reference's trace
+
+
+def tolerance(prepared: Prepared, name: str, model: Model) -> tuple[Tensor, Tensor]:
+    """The right values, and the error that each may have. It is infinite where any result will do."""
+    expectation = prepared.expectation
+    runs = _RUNS if expectation.size < _LARGE else _RUNS_IF_LARGE
+    band = expectation.band(model, runs)
+    centre, noise = band.centre[name], band.noise(name)
+    if not centre.is_floating_point():
+        return centre.long(), torch.where(noise.isfinite(), 0.0, math.inf).double()
+    native, dtype = expectation.native[name], expectation.dtypes[name].to_real()
+    own_error = (native - centre).abs().nan_to_num(0.0, 0.0)
+    noise = torch.maximum(noise, torch.maximum(own_error, row_rms(own_error)) / 2)
+    rivals = 4 * THRESHOLD * noise > centre.abs() + row_rms(centre)
+    allowed = noise * torch.where(rivals, THRESHOLD**2, THRESHOLD)
+    rounded = centre.to(dtype).double()
+    free = rounded.isfinite() & (~native.isfinite() | (centre.abs() + allowed > torch.finfo(dtype).max))
+    if prepared.nan_input:
+        free |= rounded.isnan() & ~expectation.band(replace(model, zeros_win=True), 0).centre[name].isnan()
+    else:
+        free |= rounded.isnan()
+    return torch.where(rounded.isfinite(), centre, rounded), allowed.masked_fill(free, math.inf)
