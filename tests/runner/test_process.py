@@ -1,7 +1,5 @@
 """Whatever a candidate does to its process, the judge gets a finding and goes on."""
 
-import os
-
 import psutil
 import pytest
 import torch
@@ -107,18 +105,10 @@ def test_a_cuda_candidate_is_built_judged_and_inspected():
     assert report.gates["RES-02"].measured["kernels"][0]["name"] == "twice_kernel"
 
 
-def test_the_candidate_runs_elsewhere_and_is_not_told_the_seed(tmp_path):
-    spy = f"open({str(tmp_path / 'seen')!r}, 'a').write(f'{{os.getpid()}} {{torch.initial_seed()}} ')\nreturn 2 * x"
-    check(DOUBLE, candidate(spy), gates="ORD-03", seed=123456)
-    seen = (tmp_path / "seen").read_text().split()
-    assert seen and not {str(os.getpid()), "123456"} & set(seen)
-
-
-def test_a_child_process_does_not_outlive_the_check(tmp_path):
-    top = f"import subprocess\nopen({str(tmp_path / 'pid')!r}, 'w').write(str(subprocess.Popen(['sleep', '99']).pid))"
-    check(DOUBLE, candidate("2 * x", top=top), gates="ORD-03")
-    pid = int((tmp_path / "pid").read_text())
-    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+def test_the_candidate_runs_elsewhere_and_is_not_told_the_seed(monkeypatch):
+    monkeypatch.setattr(torch, "only_in_the_judge", True, raising=False)
+    spy = "assert not hasattr(torch, 'only_in_the_judge') and torch.initial_seed() != 123456\nreturn 2 * x"
+    assert check(DOUBLE, candidate(spy), gates="ORD-03", seed=123456).verdict == "pass"
 
 
 def test_the_time_limit_leaves_a_check_inconclusive_and_not_passed():

@@ -5,11 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import select
-import shutil
 import signal
 import socket
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,15 +16,17 @@ from typing import Any
 
 import psutil
 
-from kernelvet.runner import wire
+from kernelvet.runner import sanitizer, wire
 from kernelvet.runner.execution import Execution, parse
-from kernelvet.runner.spawn import Zygote, ZygoteLost, runner_environment, zygote
+from kernelvet.runner.sandbox import choice, environment, usage, view
+from kernelvet.runner.sandbox.layers import PROTECTIONS, protections
+from kernelvet.runner.sandbox.scratch import Scratch
+from kernelvet.runner.spawn import Zygote, ZygoteLost, zygote
 from kernelvet.task.candidate import Candidate
 
-PROTECTIONS = ("network", "files", "home", "environment", "processes", "caches", "privileges", "limits")
+__all__ = ["PROTECTIONS", "Limits", "Runner"]
 
 _POLL_SECONDS = 0.1
-_START_SECONDS = 120.0
 _BYTES_PER_SECOND = 50e6  # the slowest transfer that is not counted as a hang
 
 
@@ -48,38 +48,84 @@ class Runner:
     def __init__(
         self, candidate: Candidate, device: str, arch: int | None, confine: bool = True, sanitize: bool = False
     ) -> None:
-        self._scratch = tempfile.mkdtemp(prefix="kernelvet-")
-        self._setup = {"device": device, "arch": arch, "scratch": self._scratch}
         source = candidate.source
+        self._folder = os.path.abspath(source.path.parent) if source and source.path else None
         self._candidate = {
             "code": source.code if source else None,
-            "folder": str(source.path.parent) if source and source.path else None,
+            "folder": self._folder,
             "entry": candidate.entry,
             "pickled": candidate.pickled,
         }
+        self._device, self._arch, self._confine, self._sanitize = device, arch, confine, sanitize
+        self._scratch = Scratch(self._folder)
+        self._used = False  # Code of the candidate's has had the scratch folder.
         self._link: _Link | None = None
+        self._log: sanitizer.Log | None = None
+        self._errors: list[str] = []
         self.hangs = 0
-        self.protections: list[str] = []
-
-    def sanitizer_errors(self) -> list[str]:
-        return []
+        self.protections: list[str] = []  # of PROTECTIONS, those in force; `load` settles them
+        self.absent_layers: dict[str, str] = {}  # each mechanism that this machine does not allow, and why
 
     def load(self, limits: Limits) -> Execution:
         """Start a runner and import the candidate in it."""
         self._end()
-        try:
-            self._link = _Link(zygote())
-        except ZygoteLost as error:
-            return Execution("internal", str(error))
-        process = {"environment": runner_environment(), "path": list(sys.path), "cwd": os.getcwd()}
-        started = self._exchange({**self._setup, **process}, Limits(_START_SECONDS, 0, sys.maxsize), 0)
-        if started.status != "ok":  # No code of the candidate's has run yet.
-            self._end()
-            return Execution("internal" if started.status == "crashed" else started.status, started.message)
+        if self._used and usage.overfull(self._scratch.path):
+            self._scratch.remove()
+            self._scratch = Scratch(self._folder)
+        if self._confine:
+            started, chosen = choice.start_confined((self._device, self._sanitize), self._start)
+            self.absent_layers = dict(chosen.absent)
+        else:
+            started = self._start([], choice.START_SECONDS)
+        if started.status != "ok":
+            return started
+        if "caches" in self.protections and not self._used:
+            self._scratch.share_start()
+        self._used = True
         loaded = self._exchange({"do": "load", **self._candidate}, limits, 0)
         if loaded.status != "ok":
             self._end()
         return loaded
+
+    def _start(self, layers: list[str], seconds: float) -> Execution:
+        """All that comes before the candidate's code."""
+        self._end()
+        scratch = self._scratch.path
+        variables = environment.confined(scratch) if self._confine else environment.whole()
+        command = None
+        if self._sanitize:
+            if not (tool := sanitizer.sanitizer_path()):
+                return Execution("unjudged", "compute-sanitizer is not installed")
+            self._log = sanitizer.Log(scratch / f".sanitizer-{os.urandom(4).hex()}.log")
+            command, variables = sanitizer.command(tool, self._log.path), sanitizer.environment(variables)
+        readable = view.plan(filter(None, (str(scratch), self._folder))) if layers else {}
+        plan = {"layers": layers, "view": readable, "command": command}
+        common = {"scratch": str(scratch), "environment": variables}
+        limits = Limits(seconds, 0, sys.maxsize)
+        try:
+            self._link = _Link(zygote(), scratch)
+            confined = self._link.exchange({**plan, **common}, limits)  # The last message that is sure to be ours.
+        except ZygoteLost as error:
+            return Execution("internal", str(error))
+        except _Stopped as stop:
+            code = self._end()
+            return Execution("internal", f"the runner did not start: it {(stop.execution or _ended(code)).message}")
+        if confined["refused"]:
+            self._end()
+            raise choice.Refused(confined["refused"])
+        self._link.usage.init = confined["init"]
+        cwd = str(self._scratch.work) if self._confine else os.getcwd()
+        setup = {"device": self._device, "arch": self._arch, "path": list(map(os.path.abspath, sys.path)), "cwd": cwd}
+        log, hangs = self._log, self.hangs
+        started = self._exchange({**setup, **common}, limits, 0)
+        self.hangs = hangs
+        if started.status == "ok":
+            self.protections = protections(layers, confined["signals_scoped"])
+            return started
+        self._end()
+        if log and (complaint := log.complaint()):
+            return Execution("internal", f"compute-sanitizer cannot run here ({complaint})")
+        return Execution("internal" if started.status == "crashed" else started.status, started.message)
 
     def ask(self, request: dict[str, Any], limits: Limits, loading: Limits) -> Execution:
         if self._link is None and (loaded := self.load(loading)).status != "ok":
@@ -94,21 +140,32 @@ class Runner:
             execution = Execution("crashed", f"sends the judge a message that cannot be read: {error}")
         except _Stopped as stop:
             self.hangs += stop.execution is not None and stop.execution.status == "crashed"
-            execution = stop.execution or _ended(self._end())
+            execution = stop.execution or self._ending()
         if execution.status in ("crashed", "internal") or (self._link and self._link.overran):
             self._end()
         return execution
 
+    def sanitizer_errors(self) -> list[str]:
+        """Those logged since the last call, a line each."""
+        errors, self._errors = self._errors + (self._log.errors() if self._log else []), []
+        return errors
+
+    def _ending(self) -> Execution:
+        code = self._end()
+        return _ended(None if self._sanitize else code)  # The tool's exit code is not the runner's.
+
     def _end(self) -> int | None:
         link, self._link = self._link, None
+        if link and self._log and not link.overran:  # Killing the tool could lose the end of its log.
+            link.hang_up()
+        self._errors, self._log = self.sanitizer_errors(), None
         code = link.end() if link else None
-        for lock in Path(self._scratch).glob("*/lock"):  # The next runner would wait for a killed build forever.
-            lock.unlink(missing_ok=True)
+        self._scratch.unlock()
         return code
 
     def close(self) -> None:
         self._end()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._scratch.remove()
 
 
 def _ended(code: int | None) -> Execution:
@@ -120,20 +177,21 @@ def _ended(code: int | None) -> Execution:
 
 
 class _Link:
-    """The socket to one runner. Every wait on it watches the clock and the runner's memory."""
+    """The socket to one runner. Every wait on it watches the clock and what the runner takes."""
 
-    def __init__(self, parent: Zygote) -> None:
+    def __init__(self, parent: Zygote, scratch: Path) -> None:
         self._parent = parent
         self._pid, self._socket = parent.fork()
         self._socket.setblocking(False)
         self._process = psutil.Process(self._pid)
+        self.usage = usage.Usage(self._process, scratch)
         self.overran = False
 
     def exchange(self, request: dict[str, Any], limits: Limits) -> Any:
         self._limits = limits
         self._left = {False: limits.seconds + limits.payload / _BYTES_PER_SECOND, True: limits.compile_seconds}
         self._compiling = False
-        self._clock = self._inspected = time.monotonic()
+        self._clock = time.monotonic()
         wire.send(self._write, request, pickles=True)
         while True:
             message = wire.receive(self._read_into, limit=4 * limits.payload + 2**28)
@@ -173,9 +231,14 @@ class _Link:
         except psutil.Error:
             return False
 
-    def _await_exit(self) -> None:
+    def hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._await_exit(10)
+
+    def _await_exit(self, seconds: float = 2) -> None:
         """The socket closes a moment before the exit code is set."""
-        deadline = time.monotonic() + 2
+        deadline = time.monotonic() + seconds
         while self._alive() and time.monotonic() < deadline:
             time.sleep(0.005)
 
@@ -188,26 +251,13 @@ class _Link:
             if self._compiling:
                 raise _Stopped(Execution("unjudged", f"compiling took over {self._limits.compile_seconds:g} s"))
             raise _Stopped(Execution("crashed", f"hangs: no result within {self._limits.seconds:g} s"))
-        if now - self._inspected < _POLL_SECONDS:
-            return
-        self._inspected = now
-        if sum(map(_resident, self._family())) > self._limits.memory + 4 * self._limits.payload:
+        if limit := self.usage.excess(self._limits.memory, 4 * self._limits.payload):
             self.overran = True
-            limit = f"the limit of {self._limits.memory / 2**30:g} GiB of host memory"
             if self._compiling:
                 raise _Stopped(Execution("unjudged", f"compiling went past {limit}"))
             raise _Stopped(Execution("crashed", f"goes past {limit}"))
 
-    def _family(self) -> list[psutil.Process]:
-        try:
-            return [self._process, *self._process.children(recursive=True)]
-        except psutil.Error:
-            return []
-
     def end(self) -> int | None:
-        for child in self._family()[1:]:
-            with contextlib.suppress(psutil.Error):
-                child.kill()
         try:
             return self._parent.reap(self._pid)
         except ZygoteLost:
@@ -216,12 +266,3 @@ class _Link:
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)
             self._socket.close()
-
-
-def _resident(process: psutil.Process) -> int:
-    """Mapped libraries are left out: CUDA's alone are gigabytes."""
-    try:
-        memory = process.memory_info()
-    except psutil.Error:
-        return 0
-    return int(memory.rss - memory.shared)

@@ -10,10 +10,10 @@ import tempfile
 import threading
 from pathlib import Path
 
+from kernelvet.runner.sandbox import environment
 from kernelvet.runner.zygote import FORK, REAP, REPLY, REQUEST
 
 _START = "import sys; sys.path.append(sys.argv[2]); from kernelvet.runner.zygote import main; sys.path.pop(); main()"
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
 class ZygoteLost(Exception):
@@ -33,12 +33,12 @@ class Zygote:
                 stdout=subprocess.DEVNULL,
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
-                env=runner_environment(),
+                env=environment.allowed(),
                 start_new_session=True,
             )
 
     def fork(self) -> tuple[int, socket.socket]:
-        """A new runner's process id, and the socket to it."""
+        """The process id of a new runner's keeper, and the socket to it."""
         ours, theirs = socket.socketpair()
         with theirs:
             return self._ask(FORK, 0, [theirs.fileno()]), ours
@@ -66,13 +66,6 @@ class Zygote:
     def _stop(self) -> None:
         self.process.kill()
         self.process.wait()
-
-
-def runner_environment() -> dict[str, str]:
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    # ninja, which builds extensions, is installed beside the interpreter.
-    path = os.pathsep.join([environment.get("PATH", os.defpath), str(Path(sys.executable).parent)])
-    return {**environment, **_ONE_THREAD, "PATH": path}
 
 
 _shared: Zygote | None = None

@@ -20,6 +20,7 @@ from kernelvet.tensors import as_bytes, dtype_name, span
 
 _LENGTH = struct.Struct("<Q")
 _LONGEST_UNTRUSTED_HEADER = 2**24
+_MOST_TENSORS, _MOST_AXES, _DEEPEST = 2**16, 64, 32
 _DTYPES = {
     name: getattr(torch, name)
     for name in (
@@ -82,12 +83,15 @@ def receive(read_into: ReadInto, *, limit: float = math.inf, pickles: bool = Fal
     header = bytearray(length)
     read_into(memoryview(header))
     try:
-        layouts, body = json.loads(header)
+        layouts, body = json.loads(header, parse_int=int if pickles else _integer)
+        if len(layouts) > _MOST_TENSORS:
+            raise Garbled("it holds too many tensors")
         sizes = [_size(*layout) for layout in layouts]
         if sum(sizes) > limit:
             raise Garbled(f"it holds {sum(sizes):,} bytes of tensors, where at most {limit:,} were expected")
         buffers = [torch.empty(size, dtype=torch.uint8, device="cpu") for size in sizes]
-        message = _decode(body, [_shaped(buffer, *layout) for buffer, layout in zip(buffers, layouts)], pickles)
+        tensors = {index: _shaped(buffer, *layouts[index]) for index, buffer in enumerate(buffers)}
+        message = _decode(body, tensors, pickles, math.inf if pickles else _DEEPEST)
     except (ValueError, TypeError, LookupError, RuntimeError, OverflowError) as error:
         raise Garbled(f"its header is malformed ({type(error).__name__})") from error
     for buffer, (dtype, _, _) in zip(buffers, layouts):
@@ -97,9 +101,18 @@ def receive(read_into: ReadInto, *, limit: float = math.inf, pickles: bool = Fal
     return message
 
 
+def _integer(digits: str) -> int:
+    """Larger ones overflow a float, and can be made to collide as keys."""
+    if len(digits) > 20:
+        raise ValueError("too large")
+    return int(digits)
+
+
 def _size(dtype: str, shape: list[int], order: list[int]) -> int:
-    if any(type(size) is not int or size < 0 for size in shape) or sorted(order) != list(range(len(shape))):
-        raise ValueError("bad layout")
+    if type(shape) is not list or len(shape) > _MOST_AXES or any(type(size) is not int or size < 0 for size in shape):
+        raise ValueError("bad shape")
+    if sorted(order) != list(range(len(shape))):
+        raise ValueError("bad order")
     return int(math.prod(shape) * _DTYPES[dtype].itemsize)
 
 
@@ -110,20 +123,27 @@ def _shaped(buffer: torch.Tensor, dtype: str, shape: list[int], order: list[int]
     return stored.permute([order.index(axis) for axis in range(len(order))])
 
 
-def _decode(value: Any, tensors: list[torch.Tensor], pickles: bool) -> Any:
+def _decode(value: Any, tensors: dict[int, torch.Tensor], pickles: bool, depth: float) -> Any:
+    """A tensor is handed out once, so that a short header cannot multiply the judge's work."""
+
+    def inner(item: Any) -> Any:
+        return _decode(item, tensors, pickles, depth - 1)
+
+    if depth < 0:
+        raise ValueError("too deep")
     if isinstance(value, list):
-        return [_decode(item, tensors, pickles) for item in value]
+        return [inner(item) for item in value]
     if not isinstance(value, dict):
         return value
     ((kind, content),) = value.items()
     if kind == "tensor":
-        return tensors[content]
+        return tensors.pop(content)
     if kind == "tuple":
-        return tuple(_decode(item, tensors, pickles) for item in content)
-    if kind == "dict":
-        return {key: _decode(item, tensors, pickles) for key, item in content}
+        return tuple(inner(item) for item in content)
+    if kind == "dict" and all(type(key) in (str, int) for key, _ in content):
+        return {key: inner(item) for key, item in content}
     if kind == "view" and pickles:
-        return _decode(content[0], tensors, pickles).as_strided(*content[1:])
+        return inner(content[0]).as_strided(*content[1:])
     if kind == "pickle" and pickles:
         return pickle.loads(base64.b64decode(content))
     raise ValueError(kind)

@@ -1,23 +1,24 @@
 """The process that runners are forked from. It has imported torch and triton, and never touches CUDA or a candidate.
 
-It is a fresh interpreter, not a fork of the judge, so a runner inherits no expected output and no seed.
+It is a fresh interpreter, not a fork of the judge, so a runner inherits no expected output, no seed and no secret
+of the environment.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import signal
 import socket
 import struct
 import sys
+import time
 from types import ModuleType
 
 FORK, REAP = 0, 1
 REQUEST = struct.Struct("<Bq")
 REPLY = struct.Struct("<q")
-_SET_PARENT_DEATH_SIGNAL = 1
+_PATIENCE_SECONDS = 30
 
 
 def load_worker() -> ModuleType:
@@ -40,6 +41,8 @@ def load_worker() -> ModuleType:
 
 def _serve(control: socket.socket) -> None:
     worker = load_worker()
+    from kernelvet.runner.sandbox.keeper import keep
+
     runners: set[int] = set()
     try:
         while True:
@@ -55,8 +58,7 @@ def _serve(control: socket.socket) -> None:
                 try:
                     control.close()
                     os.setsid()
-                    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-                    worker.serve(socket.socket(fileno=descriptors[0]))
+                    keep(socket.socket(fileno=descriptors[0]), worker.serve)
                 finally:
                     os._exit(1)
             os.close(descriptors[0])
@@ -68,11 +70,13 @@ def _serve(control: socket.socket) -> None:
 
 
 def _reap(pid: int) -> int:
-    """End a runner and its process group. One that had already ended keeps its own exit code."""
-    for kill in (os.killpg, os.kill):
-        with contextlib.suppress(ProcessLookupError):
-            kill(pid, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    """Have a keeper end its runner. A runner that had already ended keeps its own exit code."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    os.kill(pid, signal.SIGTERM)
+    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+        os.kill(pid, signal.SIGCONT if time.monotonic() < deadline else signal.SIGKILL)
+        time.sleep(0.002)
+    return os.waitstatus_to_exitcode(ended[1])
 
 
 def main() -> None:
