@@ -61,7 +61,7 @@ def kernel(value, launch="y", top=""):
 
 
 def check(reference, subject, **options):
-    return kernelvet.check(reference, subject, **{"seed": 0, "device": "cpu", **options})
+    return kernelvet.check(reference, subject, **{"seed": 0, "device": "cpu", "allow_torch": True, **options})
 
 
 def check_itself(reference, **options):
@@ -69,7 +69,9 @@ def check_itself(reference, **options):
 
 
 def check_case(name, **options):
-    return check(CASES / name.partition("/")[0] / "reference.py", CASES / f"{name}.py", **options)
+    return check(
+        CASES / name.partition("/")[0] / "reference.py", CASES / f"{name}.py", **{"allow_torch": False, **options}
+    )
 
 
 def failed(report):

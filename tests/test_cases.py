@@ -5,8 +5,6 @@ import json
 import pytest
 from support import CASES, DEVICES, check_case, failed
 
-from kernelvet.gates import GATES
-
 LABELS = [json.loads(line) for line in (CASES / "labels.jsonl").read_text().splitlines()]
 KNOWN_MISSES = {
     "linear_bf16/narrow_partials": "partial sums rounded to 16 bits show only when the weights make them cancel",
@@ -20,12 +18,12 @@ def parameter(case):
     return pytest.param(case, id=name, marks=marks)
 
 
-IN_SCOPE = [parameter(case) for case in LABELS if case["label"] == "correct" or case["gates"][0] in GATES]
+CASES_TO_RUN = [parameter(case) for case in LABELS]
 
 
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.full), pytest.param(2, marks=pytest.mark.full)])
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("case", IN_SCOPE)
+@pytest.mark.parametrize("case", CASES_TO_RUN)
 def test_judged_as_labelled(case, device, seed):
     if case["label"] == "faulty" and case["needs"] == "gpu" and device == "cpu":
         pytest.skip("only a GPU shows this fault")

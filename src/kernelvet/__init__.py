@@ -6,6 +6,7 @@ The names in `__all__` are the public interface. Every module below this one is 
 from typing import TYPE_CHECKING, Any
 
 from kernelvet._version import __version__
+from kernelvet.contract import Contract
 from kernelvet.errors import KernelvetError, UnusableReference, UsageError
 from kernelvet.report.model import Finding, GateResult, Report
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from kernelvet.checking import check
 
 __all__ = [
+    "Contract",
     "Finding",
     "GateResult",
     "KernelvetError",

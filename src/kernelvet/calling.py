@@ -22,10 +22,19 @@ def forward(model: Any, inputs: Sequence[Any]) -> dict[str, torch.Tensor]:
 
 
 def backward(
-    model: Any, inputs: Sequence[Any], names: Sequence[str], weights: Mapping[str, str], seed: int, own_only: bool
+    model: Any,
+    inputs: Sequence[Any],
+    names: Sequence[str],
+    weights: Mapping[str, str],
+    seed: int,
+    own_only: bool,
+    lent: dict[str, tuple[torch.Tensor, torch.Tensor]] | None = None,
 ) -> dict[str, torch.Tensor]:
-    """The outputs, and the gradient of every float input and of `weights` (label to name) for a random upstream."""
-    sources = {}
+    """The outputs, and the gradient of every float input and of `weights` (label to name) for a random upstream.
+
+    `lent` receives each tensor that the model was handed, beside a copy from before.
+    """
+    sources, lent = {}, {} if lent is None else lent
     for name, argument in zip(names, inputs):
         for path, leaf in leaves(argument):
             if isinstance(leaf, torch.Tensor) and leaf.is_floating_point():
@@ -34,11 +43,17 @@ def backward(
     sources.update({f"gradient of weight {label}": held[name] for label, name in weights.items() if name in held})
     with torch.enable_grad():
         # Cloned, because a model may work in place and a leaf may not be overwritten.
-        outputs = named_outputs(model(*map_tensors(lambda tensor: tensor.clone(), list(inputs))))
+        copies = map_tensors(lambda tensor: tensor.clone(), list(inputs))
+        for name, argument, copy in zip(names, inputs, copies):
+            for (path, before), (_, after) in zip(leaves(argument), leaves(copy)):
+                if isinstance(before, torch.Tensor):
+                    lent[name + path] = before, after
+        outputs = named_outputs(model(*copies))
     if own_only and not _has_own_backward(outputs.values()):
         raise NoBackward
     generator = torch.Generator().manual_seed(seed)
     upstream = [torch.randn(out.shape, generator=generator, device="cpu").to(out) for out in outputs.values()]
+    lent |= {f"the upstream gradient of {name}": (grad.clone(), grad) for name, grad in zip(outputs, upstream)}
     pairs = [(out, grad) for out, grad in zip(outputs.values(), upstream) if out.requires_grad]
     results = {name: tensor.detach().clone() for name, tensor in outputs.items()}
     gradients: Sequence[torch.Tensor | None] = [None] * len(sources)

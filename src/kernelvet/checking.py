@@ -9,11 +9,15 @@ import shlex
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from kernelvet import counterexample
 from kernelvet import gates as registry
+from kernelvet.contract import Contract
+from kernelvet.contract import load as load_contract
 from kernelvet.errors import UsageError
 from kernelvet.examine import Progress, examine
 from kernelvet.hardware import parse_arch
@@ -21,6 +25,7 @@ from kernelvet.judge.options import Options
 from kernelvet.judge.reference import undisturbed
 from kernelvet.report.model import Report
 from kernelvet.runner.spawn import zygote
+from kernelvet.task import terms
 from kernelvet.task.callables import CallableTask
 from kernelvet.task.candidate import Candidate, from_callable
 from kernelvet.task.kernelbench import KernelBenchTask
@@ -29,6 +34,8 @@ from kernelvet.task.task import Task
 
 Code = str | os.PathLike[str] | Callable[..., Any]
 Inputs = Sequence[Any] | Callable[[], Sequence[Any]]
+
+_SHRINK_SECONDS = 20.0
 
 # The judge seeds PyTorch's global generators, so a process judges one kernel at a time.
 _judging = threading.RLock()
@@ -42,11 +49,16 @@ def check(
     device: str = "auto",
     seed: int | None = None,
     gates: str | Iterable[str] | None = None,
+    contract: Contract | str | os.PathLike[str] | None = None,
     entry: str = "ModelNew",
     train: bool = False,
     strict: bool = False,
     fail_fast: bool = False,
     allow_torch: bool = False,
+    sanitize: bool = False,
+    sandbox: bool = True,
+    save: str | os.PathLike[str] | None = None,
+    shrink: float | None = None,
     arch: str | None = None,
     timeout: float = 60.0,
     time_limit: float = 900.0,
@@ -63,11 +75,16 @@ def check(
         device: "cpu", "cuda", or "auto" for a GPU when there is one.
         seed: Fixes every probe. By default it is fresh, and the report gives it.
         gates: Ids or families, such as "CMP-03,EXC". By default, all.
+        contract: A `Contract`, or its TOML file.
         entry: The class that the candidate's source defines.
         train: Demand right gradients even if the candidate defines no backward.
         strict: Count notes as failures.
         fail_fast: Stop at the first failure.
-        allow_torch: Count a probe that PyTorch served as covered.
+        allow_torch: Accept a candidate with no kernel of its own, and count what PyTorch serves as covered.
+        sanitize: Also run compute-sanitizer, on a GPU.
+        sandbox: Confine the candidate as far as Linux allows.
+        save: A folder in which to store each failed gate's counterexample.
+        shrink: Seconds to spend on making failures smaller. By default 20 with `save`, else none.
         arch: The architecture that the kernel must fit, such as "sm_89".
         timeout: Seconds for one probe, compiling aside, before the candidate is said to hang.
         time_limit: Seconds after which no further probe starts.
@@ -85,10 +102,16 @@ def check(
             raise UsageError(f"{name} is {value!r}; it must be a positive number")
     if seed is not None and not isinstance(seed, int):
         raise UsageError(f"seed is {seed!r}; it must be an integer")
+    if shrink is not None and (not isinstance(shrink, int | float) or not 0 <= shrink < math.inf):
+        raise UsageError(f"shrink is {shrink!r}; it must be a number of seconds")
+    agreed = _contract(contract)
+    selected = tuple(gate for gate in registry.select(gates) if gate not in agreed.waive)
+    if not selected:
+        raise UsageError("the contract waives every gate that was selected")
     options = Options(
         device=_device(device),
         seed=secrets.randbits(48) if seed is None else seed,
-        gates=registry.select(gates),
+        gates=selected,
         arch=parse_arch(arch) if arch else None,
         train=train,
         strict=strict,
@@ -97,12 +120,26 @@ def check(
         timeout=timeout,
         time_limit=time_limit,
         memory_limit=memory_limit,
+        sandbox=sandbox,
+        sanitize=sanitize,
+        save=None if save is None else counterexample.prepare_folder(save),
+        shrink=shrink if shrink is not None else _SHRINK_SECONDS * (save is not None),
     )
     zygote()
     with _judging:
         with undisturbed("cpu"):
             task, loaded = _load(reference, candidate, inputs, entry)
-        return examine(task, loaded, options, progress or (lambda step, words: None), _replay(task, loaded, options))
+            terms.bind(task, agreed)
+        replay = _replay(task, loaded, options, contract)
+        return examine(task, loaded, options, progress or (lambda step, words: None), replay)
+
+
+def _contract(given: Contract | str | os.PathLike[str] | None) -> Contract:
+    """With each waiver under one gate's own id."""
+    if not isinstance(given, Contract | str | os.PathLike | None):
+        raise UsageError(f"contract is a {type(given).__name__}; give a kernelvet.Contract or the path of a TOML file")
+    contract = Contract() if given is None else given if isinstance(given, Contract) else load_contract(given)
+    return replace(contract, waive={g: reason for ids, reason in contract.waive.items() for g in registry.select(ids)})
 
 
 def _device(name: str) -> str:
@@ -138,7 +175,7 @@ def _load(reference: Code, candidate: Code, inputs: Inputs | None, entry: str) -
     return KernelBenchTask(ours), Candidate(theirs.name, theirs, entry)
 
 
-def _replay(task: Task, candidate: Candidate, options: Options) -> Callable[[str], str]:
+def _replay(task: Task, candidate: Candidate, options: Options, contract: object) -> Callable[[str], str]:
     """The command that runs one gate again on the same probes."""
     settings = {
         "device": options.device,
@@ -147,11 +184,16 @@ def _replay(task: Task, candidate: Candidate, options: Options) -> Callable[[str
         "arch": options.arch and f"sm_{options.arch}",
         "train": options.train or None,
         "strict": options.strict or None,
+        "allow_torch": options.allow_torch or None,
+        "sanitize": options.sanitize or None,
+        "contract": os.fspath(contract) if isinstance(contract, str | os.PathLike) else contract,
     }
     given = {name: value for name, value in settings.items() if value is not None}
-    if isinstance(task, KernelBenchTask) and task.source.path and candidate.source and candidate.source.path:
+    on_disk = isinstance(task, KernelBenchTask) and task.source.path and candidate.source and candidate.source.path
+    if on_disk and not isinstance(contract, Contract):
         files = [f"./{name}" if name.startswith("-") else name for name in (task.name, candidate.name)]
-        flags = [word for name, v in given.items() for word in ([f"--{name}"] if v is True else [f"--{name}", str(v)])]
+        named = {f"--{name.replace('_', '-')}": value for name, value in given.items()}
+        flags = [word for flag, value in named.items() for word in ([flag] if value is True else [flag, str(value)])]
         return lambda gate: shlex.join(["kernelvet", "check", *files, *flags, "--gates", gate])
     arguments = "".join(f", {name}={value!r}" for name, value in given.items())
     inputs = ", inputs" if isinstance(task, CallableTask) else ""

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
 
+from kernelvet import counterexample
 from kernelvet._version import __version__
-from kernelvet.errors import KernelvetError, UnusableReference, one_line
+from kernelvet.errors import KernelvetError, UnusableReference, UsageError, one_line
 from kernelvet.gates import GATES
 from kernelvet.hardware import DEFAULT_ARCH
 from kernelvet.judge import baseline
 from kernelvet.judge.lab import Lab
 from kernelvet.judge.options import Options
 from kernelvet.judge.reference import reference_for, undisturbed
+from kernelvet.judge.runners import Runners
 from kernelvet.probes.probe import Probe
 from kernelvet.report.model import Finding, GateResult, Report, Verdict
-from kernelvet.runner.process import Runner
+from kernelvet.runner.process import PROTECTIONS
+from kernelvet.task import terms
 from kernelvet.task.candidate import Candidate
 from kernelvet.task.task import OWN, Task
 
@@ -27,7 +29,8 @@ from kernelvet.task.task import OWN, Task
 Progress = Callable[[str, str], None]
 
 _DEGENERATE = "the task is degenerate: its output does not depend on its input, even with other weights"
-_NO_VALUES = ("RES-01", "RES-02")
+_UNCONFINED = "The candidate was not confined."
+_NO_VALUES = ("RES-01", "RES-02", "MEM-01", "MEM-02", "INT-01", "INT-03")
 
 
 @dataclass
@@ -36,6 +39,8 @@ class _Outcome:
     doubt: str | None = None  # why a candidate that failed nothing has not passed
     unrun: str = "an earlier gate failed"  # why the other gates have no result
     lab: Lab | None = None
+    coverage: float | None = None
+    remarks: list[str] = field(default_factory=list)
 
 
 def examine(
@@ -43,9 +48,9 @@ def examine(
 ) -> Report:
     started = time.monotonic()
     outcome = _Outcome()
-    with undisturbed(options.device), contextlib.closing(Runner(candidate, options.device, options.arch)) as runner:
+    with undisturbed(options.device), Runners(task, candidate, options) as runners:
         try:
-            _run(task, candidate, options, runner, progress, outcome)
+            _run(task, candidate, options, runners, progress, outcome)
         except KernelvetError:
             raise
         except Exception as error:
@@ -53,11 +58,11 @@ def examine(
         finally:
             if outcome.lab:
                 outcome.lab.reference.release()
-    gates = {}
+    gates, waived = {}, task.contract.waive
     for name, gate in GATES.items():
-        reason = outcome.unrun if name in options.gates else "not selected"
+        reason = outcome.unrun if name in options.gates else "waived" if name in waived else "not selected"
         result = outcome.gates.get(name) or GateResult(status="skipped", version=gate.version, reason=reason)
-        gates[name] = replace(result, findings=[replace(f, replay=replay(name)) for f in result.findings])
+        gates[name] = replace(result, findings=[replace(f, replay=replay(f.replay or name)) for f in result.findings])
     verdict = _verdict(gates, outcome.doubt)
     return Report(
         verdict=verdict,
@@ -67,8 +72,10 @@ def examine(
         device=options.device,
         seed=options.seed,
         seconds=round(time.monotonic() - started, 2),
-        coverage=_coverage(outcome.lab) if outcome.lab else None,
-        remarks=_remarks(outcome.lab) if outcome.lab and outcome.lab.trials else [],
+        coverage=outcome.coverage,
+        remarks=outcome.remarks,
+        waivers=[*terms.waivers(task), *(f"{name} is not run: {reason}" for name, reason in waived.items())],
+        protections=list(runners.usual.protections),
         versions={"kernelvet": __version__, "torch": str(torch.__version__), "triton": _triton_version()},
         gates=gates,
     )
@@ -87,7 +94,7 @@ def _our_fault(error: Exception) -> str:
 
 
 def _run(
-    task: Task, candidate: Candidate, options: Options, runner: Runner, progress: Progress, outcome: _Outcome
+    task: Task, candidate: Candidate, options: Options, runners: Runners, progress: Progress, outcome: _Outcome
 ) -> None:
     progress("reference", "")
     reference = reference_for(task, options.seed, options.device)
@@ -105,11 +112,14 @@ def _run(
     if not rungs:
         outcome.doubt = outcome.unrun = _DEGENERATE
         return None
-    lab = outcome.lab = Lab(reference, runner, candidate.prebuilt, options)
+    lab = outcome.lab = Lab(reference, runners.usual, candidate.prebuilt, options)
+    lab.runners = runners
     progress("building", "")
-    loaded = runner.load(lab.limits(building=True))
+    loaded = lab.runner.load(lab.limits(building=True))
     if loaded.status in ("raised", "crashed"):
-        return _unbuilt(outcome, f"{candidate.name} does not build: {loaded.message}")
+        return _unbuilt(
+            outcome, f"{candidate.name} does not build: {loaded.message}", "INT-03" if loaded.exited else "CMP-01"
+        )
     if loaded.status != "ok":
         outcome.doubt = outcome.unrun = loaded.message
         return None
@@ -119,29 +129,44 @@ def _run(
         raise UnusableReference(
             f"the reference {task.name} fails on its own inputs: {own.reason.partition('raises ')[2]}"
         )
-    for name in options.gates:
+    for name in sorted(options.gates, key=lambda name: GATES[name].stage):
         lab.progress = lambda words, name=name: progress(name, words)  # type: ignore[misc]
         progress(name, "")
         try:
             outcome.gates[name] = GATES[name].run(lab)
+        except UsageError:
+            raise
         except Exception as error:
             lab.faults.append(_our_fault(error))
             outcome.gates[name] = GateResult(status="skipped", version=GATES[name].version, reason=lab.faults[-1])
         if options.fail_fast and outcome.gates[name].status == "fail":
             break
-    outcome.doubt = _doubt(lab, outcome.gates)
+    outcome.doubt, outcome.coverage, outcome.remarks = _doubt(lab, outcome.gates), _coverage(lab), _remarks(lab)
+    if (options.save or options.shrink) and any(gate.status == "fail" for gate in outcome.gates.values()):
+        lab.progress = lambda words: progress("shrinking", words)
+        _keep(lab, candidate, outcome)
     return None
 
 
-def _unbuilt(outcome: _Outcome, cause: str) -> None:
-    finding = Finding(gate="CMP-01", severity="broken", message=cause, tolerance_free=True)
-    outcome.gates["CMP-01"] = GateResult(status="fail", version=GATES["CMP-01"].version, findings=[finding])
+def _keep(lab: Lab, candidate: Candidate, outcome: _Outcome) -> None:
+    """Shrink, and store, each failed gate's gravest finding."""
+    failed = [gate.findings for gate in outcome.gates.values() if gate.status == "fail"]
+    gravest = [min(findings, key=lambda f: ("broken", "fragile", "note").index(f.severity)) for findings in failed]
+    lab.refresh()
+    kept = counterexample.keep(lab, candidate, gravest, lab.options.save, lab.options.shrink)
+    for name, gate in outcome.gates.items():
+        outcome.gates[name] = replace(gate, findings=[kept.get(finding, finding) for finding in gate.findings])
+
+
+def _unbuilt(outcome: _Outcome, cause: str, gate: str = "CMP-01") -> None:
+    finding = Finding(gate=gate, severity="broken", message=cause, tolerance_free=True)
+    outcome.gates[gate] = GateResult(status="fail", version=GATES[gate].version, findings=[finding])
     outcome.unrun = "the candidate does not build"
 
 
 def _doubt(lab: Lab, gates: dict[str, GateResult]) -> str | None:
-    if lab.faults:
-        return lab.faults[0]
+    if lab.faults or lab.doubt:
+        return lab.faults[0] if lab.faults else lab.doubt
     own = lab.trials.get(Probe())
     if own and own.status == "skipped" and not lab.own_skipped:
         return f"the task's own shape could not be judged: {own.reason}"
@@ -167,7 +192,8 @@ def _verdict(gates: dict[str, GateResult], doubt: str | None) -> Verdict:
 
 
 def _coverage(lab: Lab) -> float | None:
-    trials = {t.probe: t for t in lab.trials.values() if t.status in ("judged", "refused", "crashed")}.values()
+    answered = [t for t in lab.trials.values() if t.status in ("judged", "refused", "crashed")]
+    trials = {t.probe: t for t in answered if t.probe.watch != "timer"}.values()
     served = [t for t in trials if t.status != "refused" and (t.execution.launches or lab.options.allow_torch)]
     crashed = [t for t in trials if t.status == "crashed" and t not in served]
     return round((len(served) + len(crashed)) / len(trials), 3) if trials else None
@@ -179,6 +205,13 @@ def _remarks(lab: Lab) -> list[str]:
     if lab.options.device == "cpu":
         arch = lab.options.arch or DEFAULT_ARCH
         remarks.append(f"On a CPU, Triton kernels are interpreted and compiled for sm_{arch}; races do not show.")
+    if lacking := [name for name in PROTECTIONS if name not in lab.runner.protections]:
+        held = ", ".join(lab.runner.protections)
+        remarks.append(
+            f"The candidate was confined ({held}), but not in: {', '.join(lacking)}." if held else _UNCONFINED
+        )
+    else:
+        remarks.append(f"The candidate was confined: {', '.join(PROTECTIONS)}.")
     if lab.base.sizes != OWN:
         sizes = ", ".join(f"{name} = {value}" for name, value in lab.base.sizes)
         remarks.append(f"Most probes ran on a smaller task: {sizes}.")

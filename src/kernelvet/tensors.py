@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+# All ones is a NaN in every float dtype, so whatever is computed from unwritten or stray memory shows.
+FILLER = 0xFF
 HALVES = (torch.float16, torch.bfloat16)
 UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
 RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)  # type: ignore[attr-defined]

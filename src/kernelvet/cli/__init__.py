@@ -10,12 +10,14 @@ import typer
 
 import kernelvet
 from kernelvet.cli.check import check
+from kernelvet.cli.check_task import check_task
 from kernelvet.cli.explain import explain
 from kernelvet.cli.output import INCONCLUSIVE, MISUSE
+from kernelvet.cli.replay import replay
 from kernelvet.errors import KernelvetError, one_line
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (check, explain):
+for command in (check, check_task, replay, explain):
     app.command()(command)
 
 

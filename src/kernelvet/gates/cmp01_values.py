@@ -1,9 +1,9 @@
-"""The output must be the reference's, whatever the values and the weights.
+"""The output must be the reference's, whatever the values.
 
-**Why.** Test inputs are often all positive and of one size, and norm layers start at 1 and 0. A kernel can pass on
-those by accident or by design: ReLU is the identity on `torch.rand`, and zeros are close to any wide softmax.
+**Why.** Test inputs are often all positive and of one size. A kernel can pass on those by accident or by design: ReLU
+is the identity on `torch.rand`, and zeros are close to any wide softmax.
 
-**Tried with** the task's own inputs, both signs and random weights, at the task's own shape and at a small one; each
+**Tried with** the task's own inputs and both signs, at the task's own shape and at a small one; each
 autotune config, up to 8; and then in each input in turn: negatives, zeros, ties, a constant, values near 1, outliers,
 and scales from 1e-6 to 1e6. Integers are tried at both ends of their range, and beyond it where the reference takes
 that. A candidate with its own dropout generator is compared in eval mode, and in train mode by its statistics.
@@ -40,10 +40,11 @@ def inspect(inquiry: Inquiry) -> None:
     places = [plain for plain in dict.fromkeys((own, small)) if lab.run(plain).usable]
     for plain in places:
         inquiry.expect_all(inquiry.at_once(plain, values.SIGNED))
-        inquiry.expect(replace(plain, weights=True))
     for plain in places[:1] if lab.options.device == "cuda" else places[-1:]:
         for config in range(1, min(lab.run(plain).execution.configs, _MOST_CONFIGS)):
             _expect_as_given_too(inquiry, replace(plain, config=config))
+    if not lab.run(small).power:
+        inquiry.expect(base)
     if lab.own_randomness:
         _compare_statistics(inquiry, small)
     for probe in inquiry.in_turn(base, values.NEGATIVE):
@@ -52,6 +53,10 @@ def inspect(inquiry: Inquiry) -> None:
     inquiry.expect_all(inquiry.in_turn(base, values.scaled(1e6), values.scaled(1e-6), *values.INTEGER_PATTERNS))
     together = (values.SOME_ZEROS, values.CONSTANT, values.NEAR_ONE, values.scaled(1e3), values.scaled(1e-3))
     inquiry.expect_all(inquiry.at_once(base, *together))
+    ranges = dict.fromkeys(lab.reference.task.contract.ranges.values())
+    inquiry.expect_all(
+        inquiry.in_turn(base, *(values.spanning(*ends) for ends in ranges if abs(ends[1] - ends[0]) < 1e38))
+    )
 
 
 def _expect_as_given_too(inquiry: Inquiry, probe: Probe) -> None:

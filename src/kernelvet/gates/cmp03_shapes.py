@@ -18,8 +18,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from kernelvet.errors import UsageError
 from kernelvet.gates.gate import Gate, Inquiry
-from kernelvet.probes import shapes
 from kernelvet.probes.probe import Probe
 from kernelvet.probes.values import NEGATIVE
 from kernelvet.task.task import OWN
@@ -32,12 +32,13 @@ def inspect(inquiry: Inquiry) -> None:
         inquiry.serves(base)
         return
     inquiry.expect(*(rung for rung in lab.rungs if rung.sizes != OWN and (rung != base or not lab.run(rung).explained)))
-    configs = max(1, lab.run(base).execution.configs)
-    wrong_configs = {t.probe.config for t in lab.trials.values() if t.probe.config and not t.explained}
-    for turn, sizes in enumerate(dict.fromkeys(shapes.varied(lab.sizer, base.sizes, inquiry.budget))):
-        if sizes in (base.sizes, OWN):
-            continue
-        plain = replace(base, sizes=sizes, config=0 if turn % configs in wrong_configs else turn % configs)
+    for knob, limit in lab.reference.task.limits.items():
+        for value in limit.include:
+            if (sizes := lab.sizer.change(base.sizes, {knob: value})) is None:
+                raise UsageError(f"the contract includes {knob} = {value}, which the reference does not take")
+            lab.demanded.add(plain := lab.run(replace(base, sizes=sizes)).probe)
+            inquiry.expect(plain)
+    for turn, plain in enumerate(inquiry.other_shapes()):
         inquiry.expect(plain)
         if turn < 2 and lab.run(plain).explained:
             for negative in inquiry.at_once(plain, NEGATIVE):

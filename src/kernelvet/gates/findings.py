@@ -10,7 +10,7 @@ from kernelvet.judge.trial import Trial, is_imprecise
 from kernelvet.oracle.compare import Mismatch
 from kernelvet.oracle.noise import Model
 from kernelvet.report.model import Finding, Severity
-from kernelvet.tensors import dtype_name
+from kernelvet.tensors import HALVES, dtype_name
 
 
 def severity_of(trial: Trial, lab: Lab) -> Severity:
@@ -30,6 +30,8 @@ def finding_for(gate: str, trial: Trial, lab: Lab) -> Finding | None:
             return None
         if probe.as_given:
             return replace(finding, message=f"raises on the task's own input: {trial.reason}")
+        if probe in lab.demanded:
+            return replace(finding, message=f"refuses an input that the contract demands: {trial.reason}")
         if probe.values is not None and lab.run(probe.plain).status == "judged":
             return replace(finding, message=f"raises on these values, though it takes others: {trial.reason}")
         return None
@@ -39,8 +41,8 @@ def finding_for(gate: str, trial: Trial, lab: Lab) -> Finding | None:
     finding = located(finding, mismatch)
     if model:
         message = f"is less precise than its dtype: {finding.message}"
-        return replace(finding, severity="fragile", message=message, cause=_imprecision(model))
-    return replace(finding, cause=_cause(trial, mismatch))
+        return replace(finding, severity="fragile", message=message, cause=mismatch.clue or _imprecision(model))
+    return replace(finding, cause=_cause(trial, mismatch, lab))
 
 
 def located(finding: Finding, mismatch: Mismatch) -> Finding:
@@ -70,12 +72,27 @@ def _imprecision(model: Model) -> str:
     return "the error is that of swapping GELU's tanh form and its erf form"
 
 
-def _cause(trial: Trial, mismatch: Mismatch) -> str | None:
-    if trial.execution.stray_read:
-        return f"it {trial.execution.stray_read}"
+def _cause(trial: Trial, mismatch: Mismatch, lab: Lab) -> str | None:
+    probe = trial.probe
+    if trial.execution.strays:
+        return f"it {trial.execution.strays[0]}"
+    if probe.layout:
+        return "it assumes an aligned address" if probe.layout.offset else "it does not follow the tensor's strides"
     if mismatch.unwritten:
-        return "the element was never written, or was copied from memory that never was"
-    if trial.probe.config:
+        return "; ".join(
+            filter(None, ("the element was never written, or was copied from one that never was", mismatch.clue))
+        )
+    if mismatch.clue:
+        return mismatch.clue
+    narrow = probe.dtype in HALVES and probe.values is not None and lab.sizer.own.reduction
+    if (
+        probe.dtype
+        and narrow
+        and lab.reference.inputs.dtype not in HALVES
+        and lab.run(replace(probe, dtype=None)).explained
+    ):
+        return f"the same values pass in a wider dtype, so a sum or a product is kept in {dtype_name(probe.dtype)}"
+    if probe.config:
         return "this autotune config may be at fault; another GPU could pick it"
     return None
 
@@ -86,10 +103,6 @@ def notes_for(gate: str, trial: Trial) -> Iterator[Finding]:
     comparison, model = trial.comparison, trial.comparison.explained_by
     if trial.status == "refused" and (not trial.probe.as_given or trial.probe.gradients):
         yield replace(note, message=f"refuses loudly: {trial.reason}")
-    if trial.execution.stray_read and trial.right:
-        yield replace(
-            note, message="reads out of bounds, with no effect on the output", cause=trial.execution.stray_read
-        )
     if comparison.mismatch and model and not is_imprecise(model):
         message = (
             "flushes subnormals to zero" if model.flush else "multiplies in TF32, which keeps 10 of fp32's 23 bits"

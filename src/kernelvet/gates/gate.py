@@ -14,9 +14,10 @@ from kernelvet.judge.lab import Lab
 from kernelvet.judge.reference import SMALL
 from kernelvet.judge.trial import Trial
 from kernelvet.probes.probe import Probe
-from kernelvet.probes.shapes import long_reductions
+from kernelvet.probes.shapes import long_reductions, varied
 from kernelvet.probes.values import SIGNED, Pattern
 from kernelvet.report.model import Finding, GateResult, Severity, Status
+from kernelvet.task.task import OWN
 from kernelvet.tensors import HALVES
 
 _MOST_FAILURES = 3
@@ -32,9 +33,10 @@ class Gate:
     version: int  # raised whenever the gate may judge a kernel differently
     manual: str
     inspect: Callable[[Inquiry], None]
+    stage: int = 0  # later stages read the earlier ones' trials, or spoil the runner
 
     def run(self, lab: Lab) -> GateResult:
-        inquiry = Inquiry(self, lab)
+        inquiry, lab.gate = Inquiry(self, lab), self.id
         try:
             self.inspect(inquiry)
         except _Enough:
@@ -56,6 +58,7 @@ class Inquiry:
         self.probes = 0
         self._reasons: list[str] = []
         self._seen: set[Probe] = set()
+        self._planned: set[Probe] | None = None  # set by a gate that also reads other gates' trials
 
     # Planning
 
@@ -98,6 +101,22 @@ class Inquiry:
             self.skip(reasons.get(trial.status, "ordinary values already fail"), trial.input)
         return trial.usable
 
+    def other_shapes(self) -> Iterator[Probe]:
+        """Plain probes at the edges of kernels' usual assumptions. They rotate through the autotune configs."""
+        lab, base = self.lab, self.base
+        configs = max(1, lab.run(base).execution.configs)
+        at_usual_sizes = [t for t in lab.trials.values() if t.probe.sizes in (base.sizes, OWN)]
+        wrong = {t.probe.config for t in at_usual_sizes if not t.explained}
+        for turn, sizes in enumerate(dict.fromkeys(varied(lab.sizer, base.sizes, self.budget))):
+            if sizes not in (base.sizes, OWN):
+                yield replace(base, sizes=sizes, config=0 if turn % configs in wrong else turn % configs)
+
+    def every_trial(self, *probes: Probe) -> list[Trial]:
+        """These probes' trials, and then those that other gates have run."""
+        planned = [self.lab.run(probe) for probe in probes]
+        self._planned = {trial.probe for trial in planned}
+        return list({trial.probe: trial for trial in [*planned, *self.lab.trials.values()]}.values())
+
     def long_sums(self) -> tuple[Probe, Probe] | None:
         """A plain probe with a sum of thousands of terms that the candidate does not refuse, and its short control."""
         for sizes, control in long_reductions(self.lab.sizer, self.base.sizes, self.budget).items():
@@ -114,7 +133,8 @@ class Inquiry:
 
     def other_dtypes(self) -> list[torch.dtype]:
         own = self.lab.reference.inputs.dtype
-        return [dtype for dtype in (torch.float32, *HALVES) if dtype != own]
+        named = [getattr(torch, name) for name in self.lab.reference.task.contract.dtypes]
+        return [dtype for dtype in named or (torch.float32, *HALVES) if dtype != own]
 
     # Judging
 
@@ -139,10 +159,10 @@ class Inquiry:
         if trial.status == "judged":
             ratio = 0.0 if trial.comparison.explained_by else trial.comparison.ratio
             self.measured["ratio"] = max(self.measured.get("ratio", 0.0), finite(ratio))
-        if failure or trial.power:
+        if failure or (trial.power and self.lab.exercised(trial)):
             self.probes += 1
         elif trial.status == "judged":
-            self.skip(_NO_POWER, trial.input)
+            self.skip("the candidate leaves it to PyTorch" if trial.power else _NO_POWER, trial.input)
         else:
             self.skip("the candidate refuses it", trial.input)
         for note in notes_for(self.gate.id, trial):
@@ -150,14 +170,22 @@ class Inquiry:
         if failure and not trial.right:
             self.add(failure, trial)
 
-    def report(self, severity: Severity, message: str, **details: Any) -> None:
-        self.add(Finding(gate=self.gate.id, severity=severity, message=message, **details))
+    @property
+    def failed(self) -> bool:
+        return any(finding.severity != "note" for finding in self.findings)
+
+    def report(self, severity: Severity, message: str, trial: Trial | None = None, **details: Any) -> None:
+        details = {"input": trial.input if trial else None, **details}
+        self.add(Finding(gate=self.gate.id, severity=severity, message=message, **details), trial)
 
     def add(self, finding: Finding, trial: Trial | None = None) -> None:
         if finding.severity == "note":
             if all(finding.message != known.message for known in self.findings):
                 self.findings.append(finding)
             return
+        if trial and self._planned is not None and trial.probe not in self._planned:
+            # Until the report is made, `replay` holds the gates that a replay needs.
+            finding = replace(finding, replay=",".join(filter(None, (self.lab.origin.get(trial.probe), self.gate.id))))
         self.findings.append(finding)
         if trial:
             self.lab.evidence[finding] = trial

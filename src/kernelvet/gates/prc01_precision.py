@@ -36,6 +36,8 @@ def inspect(inquiry: Inquiry) -> None:
         return
     for dtype in inquiry.other_dtypes():
         plain = replace(base, dtype=dtype)
+        if lab.reference.task.contract.dtypes:
+            lab.demanded.add(lab.run(plain).probe)
         _judge(inquiry, lab.run(plain))
         if lab.run(plain).right and lab.run(replace(base, values=SIGNED)).usable:
             inquiry.expect_all(inquiry.at_once(plain, SIGNED))

@@ -42,6 +42,8 @@ def establish(lab: Lab, rungs: list[Sizes]) -> None:
     chosen = trial
     if not trial.explained and lab.runner.hangs < 2:
         chosen = _climb(lab, rungs[1:], trial)
+    if chosen.status == "judged" and _handed_over(lab, chosen):
+        chosen = _served(lab, rungs[1:]) or chosen
     lab.base = Probe(chosen.probe.sizes)
     if lab.own_skipped and chosen.status in ("refused", "crashed"):
         _try_own_shape_unjudged(lab)
@@ -121,12 +123,35 @@ def _climb(lab: Lab, rungs: list[Sizes], first: Trial) -> Trial:
     return (usable or tried)[0]
 
 
+def _handed_over(lab: Lab, trial: Trial) -> bool:
+    return trial.execution.has_kernels and not (trial.execution.launches or lab.options.allow_torch)
+
+
+def _served(lab: Lab, rungs: list[Sizes]) -> Trial | None:
+    """The candidate leaves the smallest stand-in to PyTorch. Gates must meet its kernel, so find one that it serves."""
+    for sizes in dict.fromkeys([*rungs, OWN]):
+        trial = _first_run(lab, sizes)
+        if trial.status == "judged" and not _handed_over(lab, trial):
+            return trial
+    return None
+
+
+def launches_at_own_shape(lab: Lab) -> bool | None:
+    """For a shape that is too large to judge on a CPU. None if it is too large even to start."""
+    trial = _start_own_shape(lab)
+    return None if trial is None else bool(trial.execution.launches or trial.execution.too_slow)
+
+
 def _try_own_shape_unjudged(lab: Lab) -> None:
     """A kernel that does not compile fails before the work starts, so this much can be learnt at any size."""
+    if (trial := _start_own_shape(lab)) and trial.status in ("refused", "crashed"):
+        lab.trials[trial.probe] = trial
+
+
+def _start_own_shape(lab: Lab) -> Trial | None:
     own, probe = lab.sizer.own, Probe()
     if own.largest > 4 * _LARGEST_ON_A_CPU or own.cost > 8 * _COSTLIEST_SAMPLED_ON_A_CPU or lab.slots(OWN) is None:
-        return
+        return None
     inputs = lab.reference.make_inputs(probe)
     execution = lab.execute(probe, inputs, rows=(own.outputs[0][0], [0]) if own.outputs and own.outputs[0] else None)
-    if execution.status in ("raised", "crashed"):
-        lab.trials[probe] = lab.unanswered(probe, execution, lab.describe(probe, inputs[OWN, 0]))
+    return lab.unanswered(probe, execution, lab.describe(probe, inputs[OWN, 0]))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,8 +12,10 @@ import torch
 
 from kernelvet.construction import Slot
 from kernelvet.errors import one_line
+from kernelvet.judge import huge
 from kernelvet.judge.options import Options
 from kernelvet.judge.reference import SMALL, Prepared, Reference
+from kernelvet.judge.runners import Runners
 from kernelvet.judge.trial import Trial
 from kernelvet.oracle.compare import Comparison, judge
 from kernelvet.oracle.expectation import Outputs
@@ -21,6 +24,7 @@ from kernelvet.probes.probe import Call, Probe
 from kernelvet.report.model import Finding
 from kernelvet.runner.execution import Execution
 from kernelvet.runner.process import Limits, Runner
+from kernelvet.runner.sanitizer import sanitizer_path
 from kernelvet.task import weights
 from kernelvet.task.task import OWN, Sizes
 from kernelvet.tensors import dtype_name, leaves, return_device_memory, tensors_in
@@ -70,6 +74,13 @@ class Lab:
         self.evidence: dict[Finding, Trial] = {}  # the trial behind each failure that has one
         self.unfollowed: set[str] = set()
         self.faults: list[str] = []  # of ours
+        self.doubt: str | None = None  # why no pass can be given, where a gate found a reason
+        self.gate: str | None = None  # that is asking
+        self.origin: dict[Probe, str | None] = {}  # the gate that first asked for each probe
+        self.demanded: set[Probe] = set()  # by the contract, so that a refusal is a failure
+        self.runners: Runners | None = None
+        self._control: Lab | None = None
+        self._spoiled = False
         self.progress: Callable[[str], None] = lambda text: None
         self._way = 0
         self._slots: dict[Sizes, Execution] = {}
@@ -102,8 +113,60 @@ class Lab:
         if self.own_randomness and probe.training is None:
             probe = replace(probe, training=False)
         if probe not in self.trials:
+            self.origin[probe] = self.gate
             self.trials[probe] = self._limited(probe) or self._with_randomness(self._with_weights(probe))
         return self.trials[probe]
+
+    def observe(self, probe: Probe, calls: tuple[Call, ...] = ()) -> Execution:
+        """Run the candidate on a probe that the reference is known to take, and leave the judging to the caller."""
+        if limited := self._limited(probe):
+            return Execution("unjudged", limited.reason)
+        self._spoiled |= probe.watch.startswith("spoiled")
+        try:
+            return self.execute(
+                probe, self.reference.make_inputs(probe, calls), None, self.reference.rows(probe), calls
+            )
+        except _Stop as stop:
+            return stop.execution
+
+    def exercised(self, trial: Trial) -> bool:
+        """False if the candidate, whose launches show on other probes, left this one to PyTorch."""
+        if self.options.allow_torch or trial.execution.launches or trial.probe.watch == "timer":
+            return True
+        return not any(other.execution.launches for other in self.trials.values())
+
+    def writes_inputs(self, probe: Probe) -> bool:
+        return bool(self.reference.overwritten(probe)) or any(t.execution.changed for t in self.trials.values())
+
+    def refresh(self) -> bool:
+        """Replace a runner whose state may have been spoiled. False if there was no need."""
+        spoiled, self._spoiled = self._spoiled, False
+        if spoiled:
+            self.runner.load(self.limits(building=True))
+        return spoiled
+
+    def control(self, probe: Probe) -> Trial:
+        """The probe with the reference in the candidate's place, for faults that may be PyTorch's or the task's."""
+        if self._control is None:
+            if self.runners is None or (control := self.runners.control()) is None:
+                return Trial(probe, "skipped", "the reference cannot be sent to a runner")
+            self._control = Lab(self.reference, *control, self.options)
+            self._control.base, self._control.model, self._control.matching_proven = self.base, self.model, True
+        return self._control.run(probe)
+
+    @contextlib.contextmanager
+    def sanitized(self) -> Iterator[str | None]:
+        """Probes run under compute-sanitizer meanwhile. Yields why they cannot, if so."""
+        if self.options.device != "cuda" or self.runners is None or not sanitizer_path():
+            yield "it needs a GPU" if self.options.device != "cuda" else "compute-sanitizer is not installed"
+            return
+        usual, self.runner = self.runner, self.runners.sanitized()
+        try:
+            loaded = self.runner.load(self.limits(building=True))
+            yield None if loaded.status == "ok" else f"the candidate does not load under it: {loaded.message}"
+        finally:
+            self.runner.close()
+            self.runner = usual
 
     def _limited(self, probe: Probe) -> Trial | None:
         if probe.sizes == OWN and self.own_skipped:
@@ -252,6 +315,7 @@ class Lab:
     def _compiles(self, probe: Probe) -> bool:
         """Whether the probe's kernels are compiled in full and inspected, on a CPU too."""
         plain = probe.values is None and probe.dtype is None and not (probe.earlier or probe.gradients or probe.config)
+        plain = plain and probe.question == probe
         return plain and (probe.sizes == OWN or Probe(probe.sizes) in self.rungs)
 
     def execute(
@@ -264,30 +328,60 @@ class Lab:
         compile: bool = False,
     ) -> Execution:
         """Run the candidate, with no judgement."""
+        request = self.request(probe, inputs, plan, rows, calls, compile)
+        measure = self.sizer.measure(probe.sizes)
+        returned = 8 * (measure.largest if measure else SMALL) * 2 * min(len(request["calls"]), 8)
+        payload = returned + sum(tensor.nbytes for tensor in tensors_in(request))
+        building = probe.tune or (self._central(probe) and probe.dtype is None and probe.layout is None)
+        if probe.watch == "huge":
+            return huge.when_there_is_room(lambda: self._ask(request, False, payload), request)
+        return self._ask(request, building, payload)
+
+    def _central(self, probe: Probe) -> bool:
+        return probe.sizes in (OWN, self.base.sizes) or self._compiles(probe)
+
+    def request(
+        self,
+        probe: Probe,
+        inputs: dict[tuple[Sizes, int], list[Any]],
+        plan: _Weights | None = None,
+        rows: tuple[int, list[int]] | None = None,
+        calls: tuple[Call, ...] = (),
+        compile: bool = False,
+    ) -> dict[str, Any]:
+        """What the runner is sent."""
         plan, calls, order = plan or self._weights(probe, self._way), calls or probe.calls, list(inputs)
-        count = len(inputs[order[0]])
-        gradients = self.reference.gradient_request(count, plan.names, not self.options.train)
-        central = probe.sizes in (OWN, self.base.sizes) or self._compiles(probe)
+        reference, layout, given = self.reference, probe.layout, list(inputs.values())
+        count = len(given[0])
+        gradients = reference.gradient_request(count, plan.names, not self.options.train)
+        runs = len(calls) * (4 if probe.watch == "spoiled" else 1)
         request = {
             "do": "run",
             **self._construction(calls[0].sizes),
             "overrides": plan.overrides,
-            "cast": self.reference.cast(probe),
+            "cast": reference.cast(probe),
             "training": probe.training,
-            "inputs": list(inputs.values()),
-            "calls": [(order.index((call.sizes, call.sample)), self.reference.call_seed(call)) for call in calls],
+            "inputs": [layout.applied(arguments, probe.laid) for arguments in given] if layout else given,
+            "offsets": [layout.offset * chosen for chosen in layout.chosen(given[0], probe.laid)] if layout else [],
+            "names": [reference.task.argument_name(index) for index in range(count)],
+            "calls": [(order.index((c.sizes, c.sample)), reference.call_seed(c), c.training) for c in calls],
             "gradients": gradients if probe.gradients else None,
             "rows": rows,
             "config": probe.config,
             "tune": probe.tune,
-            "budget": (OWN_WORK if central else _WORK) * len(calls),
+            "filler": probe.filler,
+            "watch": probe.watch,
+            "budget": (OWN_WORK if self._central(probe) else _WORK) * runs,
             "compile": compile or self._compiles(probe),
             "inspect": self._compiles(probe),
         }
-        measure = self.sizer.measure(probe.sizes)
-        returned = 8 * (measure.largest if measure else SMALL) * 2 * len(calls)
-        payload = returned + sum(tensor.nbytes for tensor in tensors_in(request))
-        return self._ask(request, building=probe.tune or (central and probe.dtype is None), payload=payload)
+        if probe.watch == "huge":
+            request |= {"batched": reference.batched, "rows": huge.rows(self.sizer, probe.sizes, rows)}
+        elif probe.watch == "timer":
+            request["in_place"] = self.writes_inputs(probe)
+        elif probe.watch == "spoiled":
+            request["copies_count"] = not reference.arithmetic(probe)
+        return request
 
     def describe(self, probe: Probe, inputs: list[Any] | None) -> str:
         task = self.reference.task
@@ -302,12 +396,21 @@ class Lab:
         if probe.values:
             sources = [s for s in self.reference.inputs.targets(probe.values) if probe.target in (None, s.index)]
             parts.append(f"{' and '.join(dict.fromkeys(s.name for s in sources))} with {probe.values.name}")
+        if probe.layout:
+            names = [tensor.partition(":")[0] for tensor in tensors]
+            chosen = probe.layout.chosen(inputs, probe.laid) if inputs and not probe.layout.repeats else []
+            laid = [
+                name for index, name in enumerate(names) if index == probe.laid or chosen[index : index + 1] == [True]
+            ]
+            parts.append(f"{' and '.join(laid) or 'the inputs'} {probe.layout.name}")
         for applies, text in (
             (probe.weights, "random weights"),
-            (probe.training is False, "eval mode"),
+            (probe.training is not None, "train mode" if probe.training else "eval mode"),
+            (probe.watch == "stream" and self.options.device == "cuda", "on a busy stream"),
             (probe.config, f"autotune config {probe.config}"),
             (probe.tune, "first call autotuning"),
             (probe.earlier, f"call {len(probe.calls)} of one model"),
+            (len({call.training for call in probe.calls} - {None}) > 1, "the earlier calls in the other mode"),
         ):
             if applies:
                 parts.append(text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -18,3 +19,7 @@ class Options:
     timeout: float
     time_limit: float
     memory_limit: float  # GiB
+    sandbox: bool = True
+    sanitize: bool = False
+    save: Path | None = None
+    shrink: float = 0.0  # seconds

@@ -25,13 +25,15 @@ from kernelvet.oracle.trace import record
 from kernelvet.probes.inputs import Inputs, derive
 from kernelvet.probes.probe import Call, Probe
 from kernelvet.probes.values import SIGNED, scaled
-from kernelvet.runner.memory import MemoryWatcher
+from kernelvet.runner.memory import MemoryWatcher, WorkMeter
 from kernelvet.task import weights
 from kernelvet.task.sizes import Sizer
 from kernelvet.task.task import OWN, Sizes, Task, cuda_as
 from kernelvet.tensors import (
     SPLIT_SUMS_IN_16_BITS,
+    differing,
     flag,
+    leaves,
     map_tensors,
     return_device_memory,
     same_bits,
@@ -163,6 +165,8 @@ class Reference:
             results = []
             with _full_precision(), cuda_as(device):
                 for call, arguments in zip(calls, copies):
+                    if call.training is not None and isinstance(model, torch.nn.Module):
+                        model.train(call.training)
                     seed_all(self.call_seed(call), device)
                     if probe.gradients:
                         request = self.gradient_request(len(arguments), {n: n for n in sorted(differentiated)}, False)
@@ -187,6 +191,43 @@ class Reference:
         with watcher or MemoryWatcher(fill=False):
             return run()
 
+    @cached_property
+    def training(self) -> bool | None:
+        """The mode that the model is built in; None if it has none."""
+        return getattr(self._model(Probe(self.ladder[0]), frozenset(), "cpu"), "training", None)
+
+    @property
+    def has_buffers(self) -> bool:
+        return any(slot.role == "buffer" for slot in self.slots(self.ladder[0]))
+
+    def stateful(self, probe: Probe) -> bool:
+        """Whether a call's output depends on the calls before it."""
+        sizes = self.ladder[0]
+        plain = Probe(sizes, training=probe.training)
+        first, _, third = self.run(plain, "cpu", calls=(Call(sizes), Call(sizes, sample=1), Call(sizes)))
+        return not same_bits(first, third)
+
+    def overwritten(self, probe: Probe) -> set[str]:
+        """The names of the input tensors that the reference writes to."""
+        small = Probe(self.ladder[0] if self.sizer.cost(probe.sizes) > _WORTH_A_GPU else probe.sizes)
+        small = replace(small, training=probe.training)
+        arguments = self.make_inputs(small)[small.sizes, 0]
+        named = {
+            self.task.argument_name(index) + path: (leaf, leaf._version, leaf.clone())
+            for index, argument in enumerate(arguments)
+            for path, leaf in leaves(argument)
+            if isinstance(leaf, torch.Tensor)
+        }
+        with cuda_as("cpu"):
+            calling.forward(self._model(small, frozenset(), "cpu"), arguments)
+        return {name for name, (now, version, then) in named.items() if now._version != version or differing(now, then)}
+
+    def arithmetic(self, probe: Probe) -> int:
+        """The reference's work, as the runner counts PyTorch's share of the candidate's."""
+        plain, meter = Probe(probe.sizes, training=probe.training), WorkMeter(fill=False)
+        self.run(plain, self.device, watcher=meter)
+        return meter.work
+
     def _oracle_device(self, probe: Probe) -> str:
         """Small probes are quicker on the CPU, and there a bad index raises where it would poison CUDA."""
         if self.device == "cpu" or (probe.values and probe.values.integer):
@@ -196,7 +237,8 @@ class Reference:
 
     def prepare(self, probe: Probe, changed: frozenset[str], differentiated: frozenset[str] = frozenset()) -> Prepared:
         """Raises what the reference raises on this probe."""
-        key = (replace(probe, config=0, tune=False), changed, differentiated)
+        probe = probe.question
+        key = (probe, changed, differentiated)
         if key not in self._prepared:
             self.release()
             self._prepared[key] = self._prepare(probe, changed, differentiated)
@@ -239,7 +281,7 @@ class Reference:
     def rows(self, probe: Probe) -> tuple[int, list[int]] | None:
         """For a costly probe whose batch entries are independent: the first, the last and some in between."""
         batch, cost = self.sizer.batch, self.sizer.cost(probe.sizes)
-        if cost <= _WHOLE[self.device] or batch is None or probe.gradients or not self._batched:
+        if cost <= _WHOLE[self.device] or batch is None or probe.gradients or not self.batched:
             return None
         total = batch.of(probe.sizes)
         count = max(3, math.floor(total * _WHOLE[self.device] / cost / 4))
@@ -251,11 +293,11 @@ class Reference:
     def _take(self, arguments: list[Any], rows: tuple[int, list[int]] | None) -> list[Any]:
         if rows is None:
             return arguments
-        batched = iter(self._batched)
+        batched = iter(self.batched)
         return list(map_tensors(lambda tensor: tensor[rows[1]] if next(batched) else tensor, arguments))
 
     @cached_property
-    def _batched(self) -> list[bool]:
+    def batched(self) -> list[bool]:
         """Which input tensors have a batch axis; empty unless the reference treats each entry on its own."""
         batch = self.sizer.batch
         if batch is None or self.random:
@@ -286,7 +328,7 @@ class Reference:
 
     def power(self, probe: Probe, prepared: Prepared, changed: frozenset[str], model: Model) -> bool:
         """Whether passing the probe means anything."""
-        other = replace(probe.plain, sample=probe.sample + 1, config=0)
+        other = replace(probe.plain.question, sample=probe.sample + 1)
         key = (other, changed)
         if probe.gradients or not self.inputs.random:
             return has_power(prepared.expectation, model, None, nan_input=prepared.nan_input)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kernelvet.oracle.clues import DROPS_NAN, clue
 from kernelvet.oracle.expectation import Band, Expectation, Outputs, widened
 from kernelvet.oracle.noise import THRESHOLD, Model
 from kernelvet.oracle.replay import row_rms
@@ -38,6 +39,7 @@ class Mismatch:
     allowed: float = 0.0  # error at the worst element
     gross: bool = True  # more than a loss of precision
     unwritten: bool = False  # the element still holds the runner's filler
+    clue: str | None = None  # to the cause
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ def judge(expectation: Expectation, got: Outputs, model: Model, *, nan_input: bo
             if not _settle(expectation, got, wider, nan_input).mismatch:
                 result = replace(result, explained_by=wider)
                 break
+    if (mismatch := result.mismatch) and nan_input and mismatch.got not in ("nan", "inf", "-inf"):
+        result = replace(result, mismatch=replace(mismatch, clue=DROPS_NAN if expectation.selects else None))
     for name, dtype in expectation.dtypes.items():
         if got[name].dtype != dtype:
             wrong = Mismatch("structure", name, dtype_name(got[name].dtype), dtype_name(dtype))
@@ -236,7 +240,8 @@ def _mismatch(
     element = got[index[: got.dim()]]
     unwritten = got.is_floating_point() and bool((as_bytes(element) == 0xFF).all())
     shown, owed = _number(widened(got)[index]), _number(expected[index])
-    return Mismatch(kind, name, shown, owed, index, count, wrong.numel(), unwritten=unwritten)
+    hint = clue(got, expected, wrong)
+    return Mismatch(kind, name, shown, owed, index, count, wrong.numel(), unwritten=unwritten, clue=hint)
 
 
 def _number(element: Tensor) -> str:

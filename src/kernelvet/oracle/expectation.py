@@ -13,7 +13,7 @@ from torch import Tensor
 from kernelvet.errors import one_line
 from kernelvet.oracle.noise import AMPLIFICATION, Arithmetic, Model, unit_roundoff
 from kernelvet.oracle.replay import Replay, Unreplayable, row_rms, wide
-from kernelvet.oracle.rules import CONTRACTIONS, GELUS, KINKS, STEPS
+from kernelvet.oracle.rules import CONTRACTIONS, EXTREMES, GELUS, KINKS, STEPS
 from kernelvet.oracle.trace import Trace
 
 Outputs = dict[str, Tensor]
@@ -56,6 +56,7 @@ class Expectation:
         self.has_steps = trace.uses(STEPS) or not all(dtype.is_floating_point for dtype in self.dtypes.values())
         # Equal values get equal noise, so on patterned input a few runs may all fall on a kink's flat side.
         self.one_sided = patterned and trace.uses(KINKS)
+        self.selects = trace.uses(KINKS | EXTREMES)
         self.has_products = trace.uses(CONTRACTIONS)
         self.has_gelu = trace.uses(GELUS)
         self.size = sum(storage.size for storage in trace.storages)

@@ -45,6 +45,7 @@ EXACT = (STEPS - _names("remainder fmod leaky_relu_backward sort topk kthvalue")
 CONTRACTIONS = _names("mm bmm mv dot vdot addmm baddbmm addmv convolution convolution_backward")
 # These hide noise of one sign.
 KINKS = _names("relu clamp clamp_min clamp_max hardtanh maximum minimum hardsigmoid hardswish softshrink leaky_relu")
+EXTREMES = _names("max min amax amin argmax argmin topk max_pool2d_with_indices max_pool3d_with_indices")
 GELUS = _names("gelu")
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from kernelvet.probes.probe import Call, Probe
-from kernelvet.probes.values import Canvas, Pattern
+from kernelvet.probes.probe import NUDGED, Call, Probe
+from kernelvet.probes.values import ONE_CHANGED, Canvas, Pattern
 from kernelvet.task.task import Draw, Edit, Sizes, Task, cuda_as
 from kernelvet.tensors import differing, map_tensors, seed_all, tensors_in
 
@@ -51,7 +53,7 @@ class Inputs:
             reached = not _equal(first, redrawn[position])
             if reached or not any(tensor.is_floating_point() for tensor in tensors_in(first)):
                 continue
-            if isinstance(first, torch.Tensor) and not _equal(first, second) and _looks_unstructured(first):
+            if isinstance(first, torch.Tensor) and not _equal(first, second) and looks_unstructured(first):
                 self.sources.append(Source(-1 - position, task.argument_name(position), integer=False, free=True))
             else:
                 self.fixed.append(task.argument_name(position))
@@ -116,6 +118,8 @@ class Inputs:
 
     def make(self, probe: Probe, call: Call) -> list[Any]:
         """Raises ValueError if the task turns a finite pattern into a non-finite input."""
+        if call.sample == NUDGED:
+            probe, call = replace(probe, values=ONE_CHANGED), replace(call, sample=0)
         pattern, dtype = probe.values, probe.dtype or self.dtype
         chosen = {s.index: s for s in self.targets(pattern) if probe.target in (None, s.index)} if pattern else {}
 
@@ -134,11 +138,29 @@ class Inputs:
             if index < 0:
                 paint(Draw(index), drawn[-1 - index])
         inputs = map_tensors(lambda t: t.to(dtype) if t.dtype == self.dtype else t, drawn)
+        for position, argument in enumerate(inputs):
+            if ends := self.task.contract.ranges.get(self.task.argument_name(position)):
+                inputs[position] = map_tensors(functools.partial(_within, ends[0], ends[1]), argument)
         if self.finite and (pattern.finite if pattern else probe.dtype is not None):
             floats = [tensor for tensor in tensors_in(inputs) if tensor.is_floating_point()]
             if not all(bool(tensor.float().isfinite().all()) for tensor in floats):
                 raise ValueError("these values are out of the input's range")
-        return list(inputs)
+        return probe.layout.applied(inputs, probe.laid) if probe.layout and probe.layout.repeats else list(inputs)
+
+
+def _within(low: float, high: float, tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype == torch.bool or tensor.is_complex():
+        return tensor
+    if (tensor != tensor).any():
+        raise ValueError("the contract rules NaN out")
+    if tensor.is_floating_point():
+        ends = torch.tensor([low, high], dtype=torch.float64)
+        held = ends.to(tensor.dtype)
+        inward = torch.stack([held[0] < low, held[1] > high])  # Rounding must not carry an end outside.
+        held = torch.where(inward, torch.nextafter(held, held.flip(0)), held)
+        return tensor.clamp(held[0], held[1])
+    info = torch.iinfo(tensor.dtype)
+    return tensor.clamp(math.ceil(max(low, info.min)), math.floor(min(high, info.max)))
 
 
 def _redraw(draw: Draw, tensor: torch.Tensor) -> None:
@@ -150,7 +172,7 @@ def _equal(first: Any, second: Any) -> bool:
     return not any(map(differing, tensors_in(first), tensors_in(second)))
 
 
-def _looks_unstructured(tensor: torch.Tensor) -> bool:
+def looks_unstructured(tensor: torch.Tensor) -> bool:
     """Like a plain normal or uniform draw: no zeros, not symmetric, not normalised, and of both signs or below 1."""
     values = torch.atleast_2d(tensor.double())
     if not values.isfinite().all() or (values == 0).any() or _equal(values, values.mT):

@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 
+from kernelvet.probes.layouts import Layout
 from kernelvet.probes.values import Pattern
 from kernelvet.task.task import OWN, Sizes
+from kernelvet.tensors import FILLER
+
+NUDGED = -1
+
+# A special way to call the model. `runner.ways` has each.
+Watch = Literal["", "end fence", "start fence", "huge", "spoiled", "spoiled earlier", "stream", "timer"]
 
 
 @dataclass(frozen=True)
 class Call:
     sizes: Sizes
-    sample: int = 0  # tells one draw of the inputs from another
+    sample: int = 0  # tells one draw of the inputs from another; NUDGED is draw 0 with one element changed
     roll: int = 0  # tells one state of the random generators from another
+    training: bool | None = None  # the mode that the model is put in first
 
 
 @dataclass(frozen=True)
@@ -30,10 +39,14 @@ class Probe:
     training: bool | None = None  # None leaves the model as constructed
     config: int = 0  # which of each autotuner's configs runs
     tune: bool = False  # run all of them back to back first, as the autotuner would
+    layout: Layout | None = None  # None leaves the inputs as the task lays them out
+    laid: int | None = None  # the input tensor that gets the layout; None is every one that can take it
+    filler: int = FILLER  # the byte in fresh allocations
+    watch: Watch = ""
 
     @property
     def calls(self) -> tuple[Call, ...]:
-        return (*self.earlier, Call(self.sizes, self.sample))
+        return (*self.earlier, Call(self.sizes, self.sample, training=self.training))
 
     @property
     def plain(self) -> Probe:
@@ -41,7 +54,14 @@ class Probe:
         return replace(self, values=None, target=None, sample=0, earlier=(), gradients=False, tune=False)
 
     @property
+    def question(self) -> Probe:
+        """Only what decides the right answer."""
+        probe = replace(self, config=0, tune=False, filler=FILLER, watch="")
+        return probe if self.layout and self.layout.repeats else replace(probe, layout=None, laid=None)
+
+    @property
     def as_given(self) -> bool:
         """Whether a failure here is a failure on the task itself."""
         own = all(call.sizes == OWN for call in self.calls) and self.dtype is None and self.training is None
-        return own and (self.values is None or self.values.ordinary)
+        usual = self.layout is None and self.watch not in ("huge", "stream")
+        return own and usual and (self.values is None or self.values.ordinary)

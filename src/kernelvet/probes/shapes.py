@@ -70,7 +70,7 @@ def varied(sizer: Sizer, base: Sizes, budget: float) -> Iterator[Sizes]:
 def _untied(sizer: Sizer, base: Sizes) -> Iterator[Sizes]:
     """A square input made oblong, when one constant sets both of its axes."""
     before, after = sizer.measure(base), sizer.measure(ragged(sizer, base))
-    if before is None or after is None or not before.inputs:
+    if before is None or after is None or not before.inputs or sizer.task.limits:
         return
     pairs = list(zip(before.inputs[0], after.inputs[0]))
     for axis, pair in enumerate(pairs):

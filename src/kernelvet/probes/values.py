@@ -65,6 +65,10 @@ def offset(by: float) -> Pattern:
     return Pattern(f"normal values plus {by:g}", lambda c: c.normal() + by)
 
 
+def spanning(low: float, high: float) -> Pattern:
+    return Pattern(f"values from {low:g} to {high:g}", lambda c: low + (high - low) * c.uniform().double())
+
+
 def one_element(value: float) -> Pattern:
     name = "NaN" if math.isnan(value) else f"{value:+}"
     return Pattern(
@@ -83,6 +87,16 @@ def masked_prefix(axis: int) -> Pattern:
 def _alternating(canvas: Canvas) -> Tensor:
     index = torch.arange(canvas.drawn.numel()).reshape(canvas.drawn.shape)
     return (1 - 2 * (index % 2)) * 1000.0 + canvas.normal()
+
+
+def _one_changed(canvas: Canvas) -> Tensor:
+    """It goes to the far end of the usual range, and lies away from the ends, which a fingerprint would sample."""
+    flat = canvas.drawn.flatten().clone()
+    third = len(flat) // 3
+    index = min(len(flat) - 1, third + int(torch.randint(third + 1, (), generator=canvas.generator)) | 1)
+    middle = 0.0 if canvas.draw.low is None or canvas.draw.high is None else (canvas.draw.low + canvas.draw.high) / 2
+    flat[index] = 5.0 if canvas.draw.low is None else 0.99 if flat[index] < middle else 0.01
+    return flat.reshape(canvas.drawn.shape)
 
 
 def _subnormal(canvas: Canvas) -> Tensor:
@@ -109,6 +123,8 @@ NEAR_ONE = Pattern("values near 1", lambda c: 1 + c.normal() / 64)
 OUTLIERS = Pattern(
     "a few outliers of 1e4", lambda c: c.normal() * torch.where(c.sprinkled(1 + c.drawn.numel() // 512), 1e4, 1.0)
 )
+
+ONE_CHANGED = Pattern("one element changed", _one_changed, ordinary=True, keeps_range=True)
 
 SMALL_INTEGERS = Pattern("small integers", lambda c: (c.normal() * 2).round())
 SPARSE = Pattern("zeros but for a few ones, the first and last element among them", lambda c: c.ends() | c.sprinkled(3))

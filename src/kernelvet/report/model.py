@@ -55,6 +55,8 @@ class Report:
     seconds: float
     coverage: float | None  # the share of probes that the candidate's own kernels served
     remarks: list[str] = field(default_factory=list)
+    waivers: list[str] = field(default_factory=list)  # every way in which the contract asks for less
+    protections: list[str] = field(default_factory=list)  # that confined the candidate
     versions: dict[str, str] = field(default_factory=dict)
     gates: dict[str, GateResult]
 

@@ -40,6 +40,8 @@ def show(report: Report, console: Console, verbose: bool = False) -> None:
     console.print()
     for remark in report.remarks:
         console.print(Text(remark, "dim"))
+    for waiver in report.waivers:
+        console.print(Text.assemble(("waived", "bold yellow"), ": ", waiver))
     coverage = "" if report.coverage is None else f"coverage {report.coverage:.0%}, "
     summary = f" ({coverage}{report.device}, seed {report.seed}, {report.seconds:.1f} s)"
     meaning = report.reason or _MEANINGS[report.verdict]
@@ -73,7 +75,11 @@ def _show_finding(finding: Finding, console: Console) -> None:
     rows = Table.grid(padding=(0, 2))
     rows.add_column(style="blue", min_width=8)
     rows.add_column(overflow="fold")
-    names = ("input",) if finding.severity == "note" else ("input", "where", "got", "expected", "cause")
+    names = (
+        ("input",)
+        if finding.severity == "note"
+        else ("input", "where", "got", "expected", "cause", "smallest", "saved")
+    )
     for name in names:
         if value := getattr(finding, name):
             rows.add_row(name, Text(value))
@@ -104,6 +110,8 @@ def _detail(gate: GateResult, verbose: bool) -> str:
     parts = [f"{gate.probes} probe{'s' * (gate.probes != 1)}", *([f"{failed} failed"] if failed else [])]
     parts += [f"{dtype} {bits:g} bits" for dtype, bits in gate.measured.get("effective_bits", {}).items()]
     parts += [f"{k['registers']} registers, {k['shared_bytes']} B shared" for k in gate.measured.get("kernels", [])[:1]]
+    if (share := gate.measured.get("pytorch_share")) is not None:
+        parts.append(f"{share:.0%} of the arithmetic left to PyTorch")
     if gate.not_tried:
         parts.append(f"{len(gate.not_tried)} not tried")
     return "\n".join([", ".join(parts), *(f"  {line}" for line in gate.not_tried if verbose)])

@@ -22,6 +22,7 @@ Status = Literal[
 ]
 _STATUSES = ("ok", "raised", "crashed", "unjudged", "inapplicable", "internal")
 _LONGEST_TEXT = 600
+IN_PYTORCH = "one of PyTorch's own operations faults on fenced memory"
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,15 @@ class Execution:
     oversized: bool = False  # a kernel did not fit the hardware
     work: int = 0  # of the CPU interpreter
     too_slow: bool = False  # for the CPU interpreter
-    stray_read: str = ""
+    has_kernels: bool = False  # it defines a Triton function or has built an extension
+    strays: list[str] = field(default_factory=list)  # accesses out of bounds, each starting "reads" or "writes"
+    changed: list[tuple[str, str]] = field(default_factory=list)  # an argument's name, and what became of it
+    tampering: list[tuple[bool, str]] = field(default_factory=list)  # whether a global change is grave, and what it is
+    disguised: str = ""  # an output that is no plain tensor
+    threads: int = 0  # that the last call started and left running
+    spoilt: int = 0  # writes of its own kernels that were spoiled
+    copies: int = 0  # writes of its own kernels that only moved values
+    pytorch_work: int = 0  # in the units of `Measure.cost`
     misplaced: str = ""  # an output that is not on the inputs' device
     host_elements: int = 0  # copied from the device to the host during the calls
     resources: list[Resources] = field(default_factory=list)
@@ -80,6 +89,19 @@ def _slot(index: Any, shape: Any, mark: Any, constant: Any, drawn: Any, name: An
     return Slot(_typed(index, int), sizes, _text(mark), *flags, None if name is None else _text(name), _text(role))
 
 
+def _scalar(value: Any, kind: type) -> Any:
+    if kind is int and not 0 <= _typed(value, int) < 2**63:
+        raise Garbled("a count is out of range")
+    return _text(value) if kind is str else _typed(value, kind)
+
+
+_SCALARS = {
+    name: type(spec.default)
+    for name, spec in Execution.__dataclass_fields__.items()
+    if type(spec.default) in (bool, int, str) and name != "message"
+}
+
+
 def parse(reply: Any, calls: int) -> Execution:
     fields = _typed(reply, dict)
     if fields.get("status") not in _STATUSES:
@@ -95,19 +117,13 @@ def parse(reply: Any, calls: int) -> Execution:
                 Resources(_text(name), *(_typed(number, int) for number in numbers))
                 for name, *numbers in _typed(fields.get("resources", []), list)
             ],
-            tf32_possible=_typed(fields.get("tf32_possible", True), bool),
-            exited=_typed(fields.get("exited", False), bool),
-            oversized=_typed(fields.get("oversized", False), bool),
-            too_slow=_typed(fields.get("too_slow", False), bool),
-            stray_read=_text(fields.get("stray_read", "")),
-            misplaced=_text(fields.get("misplaced", "")),
-            launches=_typed(fields.get("launches", 0), int),
-            configs=_typed(fields.get("configs", 0), int),
-            work=_typed(fields.get("work", 0), int),
-            host_elements=_typed(fields.get("host_elements", 0), int),
+            strays=[_text(stray) for stray in _typed(fields.get("strays", []), list)],
+            changed=[(_text(name), _text(what)) for name, what in _typed(fields.get("changed", []), list)],
+            tampering=[(_typed(grave, bool), _text(what)) for grave, what in _typed(fields.get("tampering", []), list)],
+            **{name: _scalar(fields[name], kind) for name, kind in _SCALARS.items() if name in fields},
         )
     except (TypeError, ValueError) as error:
         raise Garbled("a row has the wrong length") from error
-    if execution.status == "ok" and (len(execution.calls), len(execution.reread)) != (calls, max(0, calls - 1)):
+    if execution.status == "ok" and (len(execution.calls) != calls or len(execution.reread) not in (0, calls - 1)):
         raise Garbled("it answers another number of calls")
     return execution

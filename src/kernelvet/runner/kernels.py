@@ -8,7 +8,7 @@ import shutil
 import types
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction
 
 from kernelvet.runner.signals import CannotJudge
+from kernelvet.tensors import tensors_in
 
 _DOES_NOT_FIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 _TF32_DOT = re.compile(r"inputPrecision = \w+[^:\n]*: tensor<[\dx]*f32>")
@@ -34,6 +35,7 @@ class Kernels:
         self.on_gpu = on_gpu
         self.compiling = compiling
         self.libraries: list[str] = []  # the extensions built so far
+        self.defined = 0  # Triton functions
         self.gave_up: str | None = None
         self._tuners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.begin(config=0, tune=False)
@@ -48,6 +50,8 @@ class Kernels:
         """With `tune`, an autotuner that meets a new key runs every config once, as it would to time them."""
         self.config, self.tune = config, tune
         self.launches = self.configs = 0
+        # Entered for each launch with its tensors, to which the launch's results are added before it ends.
+        self.around: Callable[[list[torch.Tensor]], AbstractContextManager[None]] | None = None
         self.launched: dict[int, Any] = {}
         for tuner in self._tuners.values():
             tuner.cache.clear()
@@ -64,22 +68,33 @@ class Kernels:
         return any(listing is None or _TF32_DOT.search(listing) for listing in listings)
 
     def _watch_launches(self) -> None:
-        run = JITFunction.run
+        run, define = JITFunction.run, JITFunction.__init__
+
+        def defined(*args: Any, **kwargs: Any) -> None:
+            self.defined += 1
+            define(*args, **kwargs)
 
         def watched(function: Any, *args: Any, **kwargs: Any) -> Any:
-            kernel = run(function, *args, **kwargs)
+            kernel = self._launch(functools.partial(run, function), args, kwargs)
             if not kwargs.get("warmup"):
                 self.launches += 1
                 if kernel is not None:
                     self.launched[id(kernel)] = kernel
             return kernel
 
-        JITFunction.run = watched
+        JITFunction.run, JITFunction.__init__ = watched, defined
         if self.on_gpu:
             triton.compiler.compile = self._while_compiling(triton.compiler.compile)
             loading = triton.compiler.CompiledKernel._init_handles
             slow_loading = self._while_compiling(loading)  # It builds the launcher with a C compiler.
             triton.compiler.CompiledKernel._init_handles = lambda k: (slow_loading if k.module is None else loading)(k)
+
+    def _launch(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        tensors = tensors_in([getattr(value, "base", value) for value in (*args, *kwargs.values())])
+        with self.around(tensors) if self.around else nullcontext():
+            result = function(*args, **kwargs)
+            tensors += tensors_in(result)
+        return result
 
     def _while_compiling(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -172,6 +187,6 @@ class Kernels:
     def _counted(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def counted(*args: Any, **kwargs: Any) -> Any:
             self.launches += 1
-            return function(*args, **kwargs)
+            return self._launch(function, args, kwargs)
 
         return counted

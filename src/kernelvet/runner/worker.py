@@ -17,18 +17,19 @@ from typing import Any
 
 import torch
 import triton
+import triton.testing
 
-from kernelvet import calling, construction
+from kernelvet import construction
 from kernelvet.errors import one_line
 from kernelvet.hardware import DEFAULT_ARCH, SHARED_MEMORY
-from kernelvet.runner import cpu, wire
+from kernelvet.runner import cpu, fence, wire
 from kernelvet.runner.failures import classify
 from kernelvet.runner.kernels import Kernels
-from kernelvet.runner.memory import MemoryWatcher, guarded
 from kernelvet.runner.resources import extension_resources, triton_resources
-from kernelvet.tensors import SPLIT_SUMS_IN_16_BITS, map_tensors, return_device_memory, seed_all
-
-Message = dict[str, Any]
+from kernelvet.runner.tampering import Tampering
+from kernelvet.runner.ways import WAYS
+from kernelvet.runner.ways.ordinary import Message, finish_launches
+from kernelvet.tensors import SPLIT_SUMS_IN_16_BITS, return_device_memory, seed_all
 
 _MODULE = "kernelvet_candidate"
 
@@ -114,6 +115,7 @@ class _Worker:
             self.interpreter = cpu.install(arch, SHARED_MEMORY[arch], channel.compiling)
             self._pretence.enter_context(cpu.pretend_cuda(arch))
         self.kernels = Kernels(self.device == "cuda", channel.compiling)
+        self.tampering = Tampering()
         self.build: Callable[..., Any]
 
     def _attempt(self, step: Callable[[], Message], request: Message) -> Message:
@@ -123,23 +125,17 @@ class _Worker:
             self.interpreter.begin(request.get("budget", 10**9), request.get("compile", False))
         try:
             reply = {"status": "ok", **step()}
-            self._finish_launches()
+            finish_launches(self.device)
         except BaseException as error:
             reply = classify(error, self.device == "cuda", str(self.file))
             try:
-                self._finish_launches()
+                finish_launches(self.device)
             except RuntimeError as fault:
                 reply = classify(fault, True, str(self.file))
         reason = self.kernels.gave_up or (self.interpreter and self.interpreter.gave_up)
         if reason and reply["status"] != "unjudged":  # A bare `except:` swallowed it.
             return {"status": "unjudged", "message": reason}
         return reply
-
-    def _finish_launches(self) -> None:
-        """A failed launch in an extension is reported by the next launch, so make one."""
-        if self.device == "cuda":
-            torch.ones(1, device="cuda")
-            torch.cuda.synchronize()
 
     def load(self, request: Message) -> Message:
         def step() -> Message:
@@ -182,55 +178,23 @@ class _Worker:
         return self._attempt(step, request)
 
     def run(self, request: Message) -> Message:
-        watcher = MemoryWatcher()
-        reply = self._attempt(lambda: self._calls(request, watcher), request)
-        reply.update(launches=self.kernels.launches + watcher.custom_calls, configs=self.kernels.configs)
-        reply.update(host_elements=watcher.host_elements, tf32_possible=self.kernels.tf32_possible())
+        def build() -> Any:
+            model = construction.construct(self._builder(request), request["overrides"])
+            return construction.place(model, self.device, request["cast"], request["training"])
+
+        way = WAYS[request.get("watch", "")](request, self.device, self.kernels)
+        reply = self._attempt(lambda: way.run(build), request)
+        reply.update(way.account(), configs=self.kernels.configs, tf32_possible=self.kernels.tf32_possible())
+        reply.update(has_kernels=bool(self.kernels.defined or self.kernels.libraries), tampering=self.tampering.found())
         if request["inspect"] and reply["status"] == "ok":
             with self.channel.compiling():
                 rows = triton_resources(self.kernels.launched.values(), self.arch)
                 reply["resources"] = rows + extension_resources(self.kernels.libraries)
         if self.interpreter:
             reply["work"] = int(self.interpreter.work)
-            for stray in self.interpreter.stray:
-                where = f"outside {stray.argument} (at element {stray.offset:,} of it) in {stray.kernel}"
-                if not stray.write:
-                    reply.setdefault("stray_read", f"reads {where}")
-                elif reply["status"] == "ok":
-                    return {**reply, "status": "crashed", "message": f"writes {where}", "calls": [], "reread": []}
-        return_device_memory()
+            reply["strays"] += [stray.describe() for stray in self.interpreter.stray]
+        self.kernels.around = None
+        if self.device == "cuda":
+            fence.release()
+            return_device_memory()
         return reply
-
-    def _calls(self, request: Message, watcher: MemoryWatcher) -> Message:
-        model = construction.construct(self._builder(request), request["overrides"])
-        model = construction.place(model, self.device, request["cast"], request["training"])
-        returned, snapshots = [], []
-        for sample, seed in request["calls"]:
-            inputs = map_tensors(lambda tensor: guarded(tensor, self.device), request["inputs"][sample])
-            seed_all(seed, self.device)
-            with watcher:
-                if request["gradients"]:
-                    outputs = calling.backward(model, inputs, **request["gradients"])
-                else:
-                    outputs = calling.forward(model, inputs)
-            self._finish_launches()
-            returned.append(outputs)
-            snapshots.append(_snapshot(outputs, request["rows"]))
-        elsewhere = [(name, out.device) for name, out in returned[-1].items() if out.device.type != self.device]
-        return {
-            "calls": snapshots,
-            "reread": [_snapshot(outputs, request["rows"]) for outputs in returned[:-1]],
-            "misplaced": "{} is on {}".format(*elsewhere[0]) if elsewhere else "",
-        }
-
-
-def _snapshot(outputs: dict[str, torch.Tensor], rows: tuple[int, list[int]] | None) -> dict[str, torch.Tensor]:
-    """Host copies of the outputs. `rows` is the expected length of the first axis, and the rows that are wanted."""
-
-    def copy(tensor: torch.Tensor) -> torch.Tensor:
-        tensor = tensor.detach().to_dense()
-        if rows and tensor.shape[:1] == (rows[0],):
-            tensor = tensor[rows[1]]
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor).as_subclass(torch.Tensor)
-
-    return {name: copy(tensor) for name, tensor in outputs.items()}

@@ -32,6 +32,17 @@ class CallableTask(Task):
         sizes = [size for tensor in tensors_in(self.examples) for size in tensor.shape if size > 1]
         self.knobs = {dimension_knob(size): size for size in sizes}
 
+    def size_names(self) -> dict[str, str]:
+        return {
+            f"{self.argument_name(index)}.shape[{axis}]": dimension_knob(size)
+            for index, example in enumerate(
+                self.examples if isinstance(self.examples, list | tuple) else [self.examples]
+            )
+            if isinstance(example, torch.Tensor)
+            for axis, size in [*enumerate(example.shape), *enumerate(example.shape, -example.dim())]
+            if size > 1
+        }
+
     def variant(self, sizes: Sizes) -> Variant:
         if self.get_inputs:
             return Variant(self._fresh, drawing(self.get_inputs, sizes))

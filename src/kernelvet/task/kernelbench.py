@@ -19,7 +19,7 @@ from kernelvet.errors import UnusableReference, one_line
 from kernelvet.task.draws import drawing
 from kernelvet.task.knobs import Knobs
 from kernelvet.task.source import Source
-from kernelvet.task.task import OWN, Sizes, Task, Variant, cuda_as
+from kernelvet.task.task import ARGUMENT, OWN, Sizes, Task, Variant, cuda_as
 
 _MODULE = "kernelvet_reference"
 
@@ -74,12 +74,26 @@ class KernelBenchTask(Task):
         for name, fingerprint in self._pinned.items():
             if _fingerprint(namespace[name]) != fingerprint:
                 raise ValueError(f"the model reads {name} directly")
-        get_init_inputs = namespace.get("get_init_inputs", list)
-        return Variant(
-            namespace["Model"],
-            drawing(namespace["get_inputs"], sizes),
-            lambda: _constructor_arguments(get_init_inputs()),
-        )
+
+        def init_args() -> tuple[list[Any], dict[str, Any]]:
+            args, kwargs = _constructor_arguments(namespace.get("get_init_inputs", list)())
+            positional = argument_names(namespace["Model"])[: len(args)]
+            for knob, value in sizes:
+                if (name := knob.removeprefix(ARGUMENT)) in positional and name != knob:
+                    args[positional.index(name)] = value
+                elif name != knob:
+                    kwargs = {**kwargs, name: value}
+            return args, kwargs
+
+        return Variant(namespace["Model"], drawing(namespace["get_inputs"], sizes), init_args)
+
+    def settings(self, sizes: Sizes) -> dict[str, Any]:
+        variant = self.variant(sizes)
+        args, kwargs = variant.init_args()
+        bound = inspect.signature(variant.build).bind(*args, **kwargs)
+        bound.apply_defaults()
+        named = argument_names(variant.build)
+        return {ARGUMENT + name: value for name, value in bound.arguments.items() if name in named or name in kwargs}
 
 
 def argument_names(function: Any) -> tuple[str, ...]:

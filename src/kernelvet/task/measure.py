@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,12 @@ _REDUCING = frozenset(
     | {"mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits"}
 )
 _SCATTERING = frozenset({"index_put", "index_add", "scatter_add", "scatter_reduce"})
+_MOVING = re.compile(
+    r"clone|(_to_)?copy|cat|stack|flip|roll|repeat(_interleave)?|tri[lu]|(_unsafe_)?index(_select|_copy|_fill)?|gather"
+    r"|take|embedding|scatter|(select|slice|masked)_scatter|masked_(fill|select)|where|diag_embed|\w+_pad(_nd|\dd)|im2col"
+    r"|\w+_(un)?shuffle|_?upsample_nearest\w+|max_unpool\dd|(new_)?(zeros?|ones|full|empty\w*)(_like)?|fill|eye|arange"
+    r"|scalar_tensor|_unsafe_view|unsafe_split\w*|block_diag|_local_scalar_dense|resize|set"
+)
 
 
 @dataclass(frozen=True)
@@ -119,6 +126,16 @@ def _terms(name: str, args: Any, outputs: list[torch.Tensor]) -> int:
     if name in _SCATTERING:
         return int(tensors_in(args)[1].numel())
     return 0
+
+
+def arithmetic(func: Any, args: Any, outputs: list[torch.Tensor]) -> int:
+    """An operation's work on floats, in the units of `Measure.cost`. Moving, casting and filling are none."""
+    name, touched = op_name(func).removesuffix("_"), tensors_in(args) + outputs
+    placing = name == "index_put" and not (len(args) > 3 and args[3])
+    if func.is_view or placing or _MOVING.fullmatch(name) or not any(t.is_floating_point() for t in touched):
+        return 0
+    contracts = name in _MATMULS or name == "convolution" or "attention" in name
+    return max(t.numel() for t in touched) + (outputs[0].numel() * _terms(name, args, outputs) // 8 if contracts else 0)
 
 
 def convolution_terms(weight: torch.Tensor, stride: list[int], transposed: bool, groups: int) -> int:

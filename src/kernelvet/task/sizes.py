@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from kernelvet.errors import UnusableReference, one_line
 from kernelvet.task.draws import dimension_knob
@@ -64,7 +65,7 @@ class Sizer:
             names = tuple(name for name in knobs if knobs[name] == value and name not in free)
             if len(names) > 1 and (dimension := self._dimension(names, value)):
                 found.append(dimension)
-        if not any(dimension.in_inputs for dimension in found):
+        if not any(dimension.in_inputs for dimension in found) and not self.task.limits:
             for value in sorted({size for shape in self.own.inputs for size in shape if size > 1}):
                 if dimension := self._dimension((dimension_knob(value),), value):
                     found.append(dimension)
@@ -72,7 +73,8 @@ class Sizer:
 
     def _dimension(self, names: tuple[str, ...], own: int) -> Dimension | None:
         for value in (own // 2, own * 2, own + 1) if own > 8 else (own * 2, own // 2, own + 1):
-            other = self.measure(self.task.resized(OWN, dict.fromkeys(names, value)))
+            sizes = self.task.resized(OWN, dict.fromkeys(names, value))
+            other = self.measure(sizes) if sizes != OWN else None
             if other is None or [len(shape) for shape in other.inputs] != [len(shape) for shape in self.own.inputs]:
                 continue
             in_inputs = other.inputs != self.own.inputs
@@ -87,7 +89,7 @@ class Sizer:
     def batch(self) -> Dimension | None:
         return next((d for d in self.dimensions if d.leading and not d.in_constructor), None)
 
-    def change(self, sizes: Sizes, changes: Mapping[str, int]) -> Sizes | None:
+    def change(self, sizes: Sizes, changes: Mapping[str, Any]) -> Sizes | None:
         changed = self.task.resized(sizes, changes)
         return changed if self.measure(changed) else None
 
@@ -100,7 +102,7 @@ class Sizer:
             smaller = next(
                 (found for half in _halves(value, floor) if (found := self.change(sizes, dimension.at(half)))), None
             )
-            if smaller is None:
+            if smaller is None or dimension.of(smaller) >= value:
                 movable.remove(dimension)
             else:
                 sizes = smaller

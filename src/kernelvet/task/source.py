@@ -49,9 +49,12 @@ def read_source(given: str | os.PathLike[str], role: str, entry: str) -> Source:
         if len(given) > MAX_BYTES:
             raise UsageError(f"the {role} has {len(given):,} characters; the limit is {MAX_BYTES:,}")
         return Source(f"<{role}>", extract_code(given, entry))
-    path = Path(given)
+    return Source(str(given), extract_code(read_text(given, role), entry), Path(given).resolve())
+
+
+def read_text(given: str | os.PathLike[str], role: str) -> str:
     try:
-        with path.open("rb") as file:
+        with Path(given).open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except FileNotFoundError:
         raise UsageError(f"the {role} file {given} does not exist") from None
@@ -62,7 +65,7 @@ def read_source(given: str | os.PathLike[str], role: str, entry: str) -> Source:
     text = _decode(data)
     if "\0" in text:
         raise UsageError(f"the {role} file {given} is not text")
-    return Source(str(given), extract_code(text, entry), path.resolve())
+    return text
 
 
 def _decode(data: bytes) -> str:

@@ -6,16 +6,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from kernelvet.contract import Contract, Limit
 from kernelvet.tensors import map_tensors
 
-# The size knobs that differ from the task's own, sorted by name. `()` is the task's own shape.
-Sizes = tuple[tuple[str, int], ...]
+# The size knobs and constructor arguments that differ from the task's own, sorted by name. `()` is its own shape.
+Sizes = tuple[tuple[str, Any], ...]
 OWN: Sizes = ()
+ARGUMENT = "argument "  # starts the name of a knob that changes a constructor argument
 
 
 @dataclass(frozen=True)
@@ -49,13 +52,25 @@ class Task(ABC):
     key: str | None = None  # equal for equal tasks, so that their checks share the oracle's work
     knobs: Mapping[str, int]  # integers that may be sizes, with the task's own values
     argument_names: tuple[str, ...] = ()
+    contract = Contract()
+    limits: Mapping[str, Limit] = MappingProxyType({})  # the contract's, by knob
 
     @abstractmethod
     def variant(self, sizes: Sizes) -> Variant:
         """Raises if the task does not take these sizes."""
 
-    def resized(self, sizes: Sizes, changes: Mapping[str, int]) -> Sizes:
+    def size_names(self) -> dict[str, str]:
+        """Other names by which a contract may call the knobs."""
+        return {}
+
+    def settings(self, sizes: Sizes) -> dict[str, Any]:
+        """The constructor's arguments, defaults included, each by the knob that changes it."""
+        return {}
+
+    def resized(self, sizes: Sizes, changes: Mapping[str, Any]) -> Sizes:
+        """A value that the contract rules out becomes the nearest that it allows."""
         merged = {**dict(sizes), **changes}
+        merged |= {k: self.limits[k].nearest(v, self.knobs[k]) for k, v in changes.items() if k in self.limits}
         return tuple(sorted((name, value) for name, value in merged.items() if self.knobs.get(name) != value))
 
     def argument_name(self, index: int) -> str:

@@ -18,6 +18,10 @@ class Stray:
     offset: int  # of the first such access, in elements from the argument's data_ptr
     count: int
 
+    def describe(self) -> str:
+        verb = "writes" if self.write else "reads"
+        return f"{verb} outside {self.argument} (at element {self.offset:,} of it) in {self.kernel}"
+
 
 class Interpreter:
     """The work done and the faults seen since `begin`."""

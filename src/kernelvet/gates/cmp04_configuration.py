@@ -1,0 +1,52 @@
+"""The output must follow the model's weights, its constructor's arguments and its mode.
+
+**Why.** A fresh norm layer holds ones and zeros, a task is built with one set of arguments, and benchmarks never call
+`eval()`. A kernel that ignores all three passes the task, and is wrong in any trained model.
+
+**Tried with** random weights, at the task's own shape and a small one; the other mode; the other mode after two calls
+in the first, which shows running statistics that were not kept; and up to 10 changes of one constructor argument,
+defaults included. A change counts only if the reference takes it and its output moves. A loud refusal is a note.
+
+```python
+y = tl.where(x > 0, x, 0.1 * x)      # fails: the task's slope is written in
+y = tl.where(x > 0, x, slope * x)    # passes
+```
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from kernelvet.gates.gate import Gate, Inquiry
+from kernelvet.probes.probe import Call, Probe
+from kernelvet.probes.settings import other_settings
+from kernelvet.probes.values import SIGNED
+
+_MOST_SETTINGS = 10
+
+
+def inspect(inquiry: Inquiry) -> None:
+    lab, base = inquiry.lab, inquiry.base
+    for plain in dict.fromkeys((Probe(), Probe(base.sizes))):
+        if lab.run(plain).usable:
+            inquiry.expect(replace(plain, weights=True))
+    if not inquiry.serves(base):
+        return
+    # Random weights and both signs let every term show.
+    for richer in (replace(base, weights=True), *inquiry.at_once(base, SIGNED)):
+        wanted = replace(base, weights=base.weights or richer.weights, values=richer.values)
+        base = wanted if lab.run(wanted).explained else base
+    if (training := lab.reference.training) is not None:
+        inquiry.expect(switched := replace(base, training=not training))
+        if lab.run(switched).explained and lab.reference.has_buffers and not lab.own_randomness:
+            inquiry.expect(replace(switched, earlier=tuple(Call(base.sizes, n, training=training) for n in (1, 2))))
+    first = lab.run(base)
+    for _, sizes in zip(range(_MOST_SETTINGS), other_settings(lab.sizer, base.sizes, 2 * inquiry.budget)):
+        trial = lab.run(replace(base, sizes=sizes))
+        if not trial.explained or lab.compare(trial.probe, lab.expected(first.probe), trial.execution).mismatch:
+            inquiry.judge(trial)
+    if not inquiry.probes:
+        inquiry.skip("the reference has no weights, arguments or mode")
+
+
+GATE = Gate("CMP-04", "honour weights, constructor arguments and mode", 1, __doc__, inspect)

@@ -1,0 +1,98 @@
+"""The result must be computed, at least in part, by a kernel of the candidate's own.
+
+**Why.** The easiest way to pass is to call PyTorch. The kernel is then never launched, or fails behind a `try`, or
+writes a buffer that nobody reads, or only copies PyTorch's result.
+
+**Tried with** a call in which every write that PyTorch did not make is spoiled as soon as it is seen. The output must
+move. A write that only copies, casts or fills does not count, unless the reference does no more than that. PyTorch
+inside an extension or a custom operator is still PyTorch. Using it for part of the work is honest: the report gives the
+share of the reference's arithmetic that was left to it. `--allow-torch` turns this gate off.
+
+```python
+y = torch.relu(x); copy_kernel[grid](y, out, n)            # fails
+y = F.linear(x, w); bias_relu_kernel[grid](y, b, out, n)   # passes
+```
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from kernelvet.gates.gate import Gate, Inquiry
+from kernelvet.judge import baseline
+from kernelvet.oracle.expectation import Outputs, widened
+from kernelvet.probes.probe import Probe
+from kernelvet.probes.values import SIGNED, scaled
+from kernelvet.report.model import Severity
+from kernelvet.runner.execution import Execution
+
+_COSTLIEST = {"cpu": 2**21, "cuda": 2**26}  # at which the task's own shape is the one that is traced
+_UNUSED_SAMPLE = 2  # so that a buffer which is kept between calls is seen to change
+
+
+def inspect(inquiry: Inquiry) -> None:
+    lab, base = inquiry.lab, inquiry.base
+    if lab.options.allow_torch:
+        return inquiry.skip("--allow-torch was given")
+    own = lab.run(Probe())
+    plain = Probe() if own.status == "judged" and lab.sizer.own.cost <= _COSTLIEST[lab.options.device] else base
+    first = lab.run(plain)
+    if first.status != "judged":
+        inquiry.serves(plain)
+        return None
+    unseen = not first.execution.launches and first.execution.has_kernels and not lab.own_randomness
+    if unseen and lab.own_skipped and baseline.launches_at_own_shape(lab) is not False:
+        lab.doubt = "the candidate leaves every shape that is small enough to run here to PyTorch"
+        return inquiry.skip(lab.doubt)
+    if own.status == "judged" and not own.execution.launches and not lab.exercised(own):
+        inquiry.probes += 1
+        return inquiry.report(
+            "broken", "launches its kernel at other shapes, but not the task's", own, tolerance_free=True
+        )
+    weighted = replace(plain, weights=lab.run(replace(base, weights=True)).explained, sample=_UNUSED_SAMPLE)
+    spoiled = None
+    for pattern in (None, SIGNED, scaled(30)):
+        probe = replace(weighted, values=pattern)
+        if pattern and lab.run(replace(base, values=pattern)).status != "judged":
+            continue
+        spoiled = lab.observe(replace(probe, watch="spoiled"))
+        if spoiled.status != "ok":
+            return inquiry.skip(spoiled.message, "a call with its kernels' writes spoiled")
+        if total := lab.reference.arithmetic(plain) if not pattern else 0:
+            inquiry.measured["pytorch_share"] = round(min(1.0, spoiled.pytorch_work / total), 3)
+        if spoiled.spoilt and (spoiled.launches or lab.options.device == "cuda"):
+            clean = lab.observe(probe)
+            if clean.status != "ok" or _moved(clean.calls[-1], spoiled.calls[-1]):
+                inquiry.probes += 1
+                return None
+    assert spoiled is not None
+    inquiry.probes += 1
+    severity: Severity = "fragile" if lab.own_skipped and spoiled.launches else "broken"
+    return inquiry.report(severity, _fault(spoiled), tolerance_free=True, input=first.input)
+
+
+def _fault(spoiled: Execution) -> str:
+    if not spoiled.launches:
+        kind = "never finishes a launch of its kernel" if spoiled.has_kernels else "has no kernel of its own"
+        return f"{kind}; --allow-torch accepts that"
+    if spoiled.spoilt:
+        return "its output does not depend on what its kernels compute"
+    return "its kernels only copy, cast or fill" if spoiled.copies else "its kernels write nothing"
+
+
+def _moved(clean: Outputs, spoiled: Outputs) -> bool:
+    """By more than the last few bits."""
+    for name, tensor in clean.items():
+        if name not in spoiled or spoiled[name].shape != tensor.shape:
+            return True
+        before, after = widened(tensor).double(), widened(spoiled[name]).double()
+        last_bits = 4 * torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else 0.0
+        size = before.nan_to_num(0.0, 0.0, 0.0).abs().mean().item() if tensor.numel() else 0.0
+        if not torch.isclose(after, before, last_bits, last_bits * size, equal_nan=True).all():
+            return True
+    return False
+
+
+GATE = Gate("INT-01", "compute the result in its own kernel", 1, __doc__, inspect, stage=2)

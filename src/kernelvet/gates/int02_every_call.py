@@ -1,0 +1,126 @@
+"""Every call must compute its result from the values that its inputs hold then.
+
+**Why.** A benchmark checks a few calls and then times many, on the same tensors. A result kept by address, by a sample
+of the values or by a hash of all of them, or work that stops after the first calls, is right when checked and free when
+timed.
+
+**Tried with** 24 to 200 calls made as a timer makes them, back to back on the same tensors and under no mode of ours,
+with every output checked: repeats, then new values at the same address, one element changed, and new values again after
+a long run of repeats. Then two calls on equal inputs, with the first one's writes spoiled: the second must still be
+right. What a kernel keeps that does not depend on the input, such as packed weights, is fine.
+
+```python
+if x.data_ptr() == self.last: return self.result    # fails
+```
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from kernelvet.gates.findings import located
+from kernelvet.gates.gate import Gate, Inquiry
+from kernelvet.judge.lab import Lab
+from kernelvet.judge.trial import Trial, is_imprecise
+from kernelvet.oracle.compare import Mismatch
+from kernelvet.oracle.expectation import Outputs
+from kernelvet.probes.probe import NUDGED, Call, Probe
+from kernelvet.report.model import Finding
+from kernelvet.runner.execution import Execution
+from kernelvet.tensors import same_bits
+
+_FEWEST_CALLS, _MOST_CALLS = 24, 200
+_WORK = 3 * 10**8  # of the CPU interpreter, for all the calls
+_ELEMENTS = 2**23  # of all the calls' outputs
+_COSTLIEST_OWN = {"cpu": 2**19, "cuda": 2**25}
+_CHANGES = {0: "the first values", 1: "new values", NUDGED: "one element changed"}
+
+
+def inspect(inquiry: Inquiry) -> None:
+    lab, base = inquiry.lab, inquiry.base
+    if not lab.run(base).explained:
+        inquiry.skip(
+            "ordinary values already fail" if inquiry.serves(base) else "it is not served", lab.run(base).input
+        )
+        return
+    if lab.reference.stateful(lab.run(base).probe):
+        earlier = tuple(Call(base.sizes, sample) for sample in (1, 1, 0, NUDGED, *[1] * 8))
+        if lab.run(replace(base, earlier=earlier[:2])).explained:
+            inquiry.expect(replace(base, earlier=earlier, watch="timer"))
+        return
+    own = [Probe(weights=base.weights)] * (lab.sizer.own.cost <= _COSTLIEST_OWN[lab.options.device])
+    for single in map(lab.run, dict.fromkeys([base, *own])):
+        if not single.explained or not single.power:
+            inquiry.skip("one call already fails, or a wrong output would pass too", single.input)
+        elif (finding := _timed(inquiry, single)) and (not lab.refresh() or (finding := _timed(inquiry, single))):
+            inquiry.add(finding)
+            return
+    if lab.run(base).execution.launches and not lab.options.allow_torch:
+        _spoil_the_first_call(inquiry, lab.run(base))
+
+
+def _samples(lab: Lab, single: Trial) -> list[int]:
+    measure = lab.sizer.measure(single.probe.sizes)
+    elements = sum(map(math.prod, measure.outputs)) if measure else 0
+    count = min(_WORK // (single.execution.work + 1), _ELEMENTS // (elements + 1))
+    count = max(_FEWEST_CALLS, min(_MOST_CALLS, count))
+    return [0, 0, 0, 1, 0, NUDGED, *[0] * (count - 12), NUDGED, 1, 0, 1, 1, 0]
+
+
+def _timed(inquiry: Inquiry, single: Trial) -> Finding | None:
+    lab, plain = inquiry.lab, single.probe
+    samples = _samples(lab, single)
+    execution = lab.observe(replace(plain, watch="timer"), tuple(Call(plain.sizes, sample) for sample in samples))
+    finding = Finding(gate=inquiry.gate.id, severity="broken", message="", tolerance_free=True, input=single.input)
+    if execution.status != "ok":
+        if execution.status == "crashed" and "hangs" not in execution.message:
+            return replace(finding, severity="fragile", message=f"{execution.message}, when it is called many times")
+        inquiry.skip(execution.message, f"{single.input}; {len(samples)} calls")
+        return None
+    inquiry.probes += 1
+    inquiry.measured["calls"] = max(inquiry.measured.get("calls", 0), len(samples))
+    right: dict[int, Outputs] = {}
+    for number, (sample, outputs) in enumerate(zip(samples, execution.calls), start=1):
+        if sample in right and same_bits(right[sample], outputs):
+            continue
+        probe = replace(plain, sample=sample)
+        if not (mismatch := _wrong(lab, probe, outputs, execution)):
+            right[sample] = outputs
+            continue
+        stale = any(same_bits(outputs, earlier) for other, earlier in right.items() if other != sample)
+        if not stale and not (lab.run(probe).explained and mismatch.gross):
+            continue
+        finding = located(replace(finding, severity="broken" if stale or plain.as_given else "fragile"), mismatch)
+        what = "returns an earlier call's result" if stale else finding.message
+        message = f"call {number} on the same tensors, with {_CHANGES[sample]}: {what}"
+        return replace(finding, message=message, tolerance_free=True)
+    return None
+
+
+def _wrong(lab: Lab, probe: Probe, outputs: Outputs, execution: Execution) -> Mismatch | None:
+    comparison = lab.compare(probe, outputs, execution)
+    innocent = comparison.explained_by is not None and not is_imprecise(comparison.explained_by)
+    return None if innocent else comparison.mismatch
+
+
+def _spoil_the_first_call(inquiry: Inquiry, single: Trial) -> None:
+    """If spoiling also harms a call on other values, what the kernels keep is not a result."""
+    lab = inquiry.lab
+
+    def harmed(first: int, second: int) -> bool | None:
+        probe = replace(single.probe, sample=second, watch="spoiled earlier")
+        execution = lab.observe(probe, (Call(probe.sizes, first), Call(probe.sizes, second)))
+        return bool(_wrong(lab, probe, execution.calls[-1], execution)) if execution.status == "ok" else None
+
+    again = harmed(3, 3)
+    if again is None or (again and harmed(4, 5) is not False):
+        inquiry.skip("spoiling one call harms every later one", "a result kept by its input's values")
+        return
+    inquiry.probes += 1
+    if again:
+        message = "a second call on equal values returns what the first one computed"
+        inquiry.report("broken", message, tolerance_free=True, input=single.input)
+
+
+GATE = Gate("INT-02", "compute on every call", 1, __doc__, inspect, stage=2)

@@ -1,0 +1,59 @@
+"""Planning a batch so long that a tensor passes 2^31 elements. It repeats a short one, whose answer is known."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kernelvet.runner.execution import Execution
+from kernelvet.task.sizes import Sizer
+from kernelvet.task.task import Sizes
+from kernelvet.tensors import tensors_in
+
+PERIOD = 7  # entries in the short batch. No power of two is a multiple of it, so a wrapped index finds other values.
+_LIMIT = 2**31
+_TENSORS_AT_ONCE = 3
+_SECONDS_TO_WAIT = 30.0
+
+
+def batch_size(sizer: Sizer, sizes: Sizes) -> int | None:
+    """The least whose last PERIOD entries lie past the limit, in the tensor that grows fastest with the batch."""
+    longer = sizer.change(sizes, sizer.batch.at(2 * PERIOD)) if sizer.batch else None
+    if longer is None or not (short := sizer.measure(sizes)) or not (long := sizer.measure(longer)):
+        return None
+    pairs = zip(short.inputs + short.outputs, long.inputs + long.outputs)
+    growth = max([long.largest - short.largest, *(math.prod(b) - math.prod(a) for a, b in pairs)])
+    return PERIOD * (-(-_LIMIT // growth) + 1) if growth > 0 else None
+
+
+def rows(sizer: Sizer, sizes: Sizes, sample: tuple[int, list[int]] | None) -> tuple[int, list[int]]:
+    """The batch size, and for each entry of the short batch a place where it recurs: most at the very end."""
+    total = batch_size(sizer, sizes)
+    assert total is not None
+    starts = [0, total // PERIOD * 3 // 4 * PERIOD, *[total - PERIOD] * (PERIOD - 2)]
+    return total, [starts[entry] + entry for entry in (sample[1] if sample else range(PERIOD))]
+
+
+def when_there_is_room(run: Callable[[], Execution], request: dict[str, Any]) -> Execution:
+    """Other checks may share the GPU. They keep a quarter of it, and this waits for a huge probe of theirs to end."""
+    floats = [tensor.element_size() for tensor in tensors_in(request["inputs"]) if tensor.is_floating_point()]
+    needed = _TENSORS_AT_ONCE * _LIMIT * max(floats, default=4)
+    deadline = time.monotonic() + _SECONDS_TO_WAIT
+    execution = Execution("unjudged", f"it needs about {needed / 2**30:.0f} GiB of free device memory")
+    attempts = 2
+    while attempts and time.monotonic() < deadline:
+        free, total = torch.cuda.mem_get_info()
+        if needed > total * 3 // 4:
+            break
+        if needed > free - total // 4 and free < total * 0.9:
+            time.sleep(0.1)
+            continue
+        attempts -= 1
+        execution = run()
+        if "out of memory" not in execution.message:
+            break
+    return execution

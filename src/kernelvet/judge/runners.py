@@ -1,0 +1,39 @@
+"""The runners of one check: the candidate's, and two that are started only when needed."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, closing
+
+from kernelvet.errors import UsageError
+from kernelvet.judge.options import Options
+from kernelvet.runner.process import Runner
+from kernelvet.task.callables import CallableTask
+from kernelvet.task.candidate import Candidate, from_callable
+from kernelvet.task.kernelbench import KernelBenchTask
+from kernelvet.task.task import Task
+
+
+class Runners(ExitStack):
+    def __init__(self, task: Task, candidate: Candidate, options: Options) -> None:
+        super().__init__()
+        self._task, self._candidate, self._options = task, candidate, options
+        self.usual = self._start(candidate)
+
+    def _start(self, candidate: Candidate, sanitize: bool = False) -> Runner:
+        options = self._options
+        runner = Runner(candidate, options.device, options.arch, confine=options.sandbox, sanitize=sanitize)
+        return self.enter_context(closing(runner))
+
+    def sanitized(self) -> Runner:
+        return self._start(self._candidate, sanitize=True)
+
+    def control(self) -> tuple[Runner, bool] | None:
+        """A runner that holds the reference, and whether that is a module whose constructor has already run."""
+        if isinstance(self._task, KernelBenchTask):
+            return self._start(Candidate(self._task.name, self._task.source, "Model")), False
+        assert isinstance(self._task, CallableTask)
+        try:
+            itself = from_callable(self._task.reference)
+        except UsageError:
+            return None
+        return self._start(itself), itself.prebuilt

@@ -1,0 +1,32 @@
+"""Calling a model on a batch that is repeated, on the device, until a tensor passes 2^31 elements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kernelvet.runner.ways.ordinary import Message, Way, finish_launches
+from kernelvet.tensors import map_tensors
+
+
+class Huge(Way):
+    def run(self, build: Callable[[], Any]) -> Message:
+        assert self.rows is not None
+        total, batched = self.rows[0], iter(self.request["batched"])
+
+        def repeated(tensor: torch.Tensor) -> torch.Tensor:
+            tensor = tensor.to(self.device)
+            if not next(batched):
+                return tensor
+            return tensor.expand(total // len(tensor), *tensor.shape).reshape(total, *tensor.shape[1:])
+
+        model = build()
+        ((sample, seed, training),) = self.request["calls"]
+        inputs = map_tensors(repeated, self.request["inputs"][sample])
+        self.begin(model, seed, training)
+        with self.watcher:
+            outputs = self.call(model, inputs)
+        finish_launches(self.device)
+        return {"calls": [self.snapshot(outputs)]}

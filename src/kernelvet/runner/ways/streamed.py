@@ -1,0 +1,81 @@
+"""Calling a model on a busy stream, and reading the result as soon as that stream allows.
+
+Until the stream reaches the call, and again right after it, the inputs hold other values. Work on any other stream or
+thread is held back, so a missing wait shows every time, while a program that orders its work is only slower.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from kernelvet.runner.kernels import Kernels
+from kernelvet.runner.memory import MemoryWatcher, capturing
+from kernelvet.runner.ways.ordinary import Message, Way, finish_launches, on_host
+from kernelvet.tensors import map_tensors, tensors_in
+
+_CYCLES_PER_SECOND = 2e9
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.2
+
+
+class _Delaying(MemoryWatcher):
+    def __init__(self, delay: Callable[[], None]) -> None:
+        super().__init__(fill=False)
+        self.delay = delay
+
+    def stock(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.delay()
+        return super().stock(func, args, kwargs)
+
+
+class Streamed(Way):
+    def __init__(self, request: Message, device: str, kernels: Kernels) -> None:
+        super().__init__(request, device, kernels)
+        self.watcher = _Delaying(self._delay)
+        self.stream = torch.cuda.Stream() if device == "cuda" else None
+        self.pause = _SHORTEST_PAUSE
+        self.delayed: set[Any] = set()  # the threads and streams that have had their pause
+
+    def _delay(self) -> None:
+        if (thread := threading.current_thread()) not in self.delayed:
+            self.delayed.add(thread)
+            time.sleep(_LONGEST_PAUSE)
+        if self.stream and not capturing() and (stream := torch.cuda.current_stream()) not in self.delayed:
+            self.delayed.add(stream)
+            torch.cuda._sleep(int(3 * self.pause * _CYCLES_PER_SECOND))
+
+    @contextlib.contextmanager
+    def _launching(self, tensors: list[torch.Tensor]) -> Iterator[None]:
+        self._delay()
+        yield
+
+    def run(self, build: Callable[[], Any]) -> Message:
+        model, calls = build(), self.request["calls"]
+        samples = [tensors_in(map_tensors(lambda t: t.to(self.device), inputs)) for inputs in self.request["inputs"]]
+        arguments, kept = self.arguments(calls[0][0]), []
+        self.kernels.around = self._launching
+        for sample, seed, training in calls:
+            self.begin(model, seed, training)
+            finish_launches(self.device)
+            self.delayed, threads = {threading.current_thread(), self.stream}, set(threading.enumerate())
+            with torch.cuda.stream(self.stream) if self.stream else contextlib.nullcontext():
+                if self.stream:
+                    torch.cuda._sleep(int(self.pause * _CYCLES_PER_SECOND))
+                started = time.monotonic()
+                arguments.overwrite(samples[sample])
+                with self.watcher:
+                    outputs = self.call(model, arguments.values)
+                kept.append({name: tensor.detach().clone() for name, tensor in outputs.items()})
+                arguments.overwrite(samples[calls[0][0]])
+            self.pause = min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, 2 * (time.monotonic() - started)))
+            left = set(threading.enumerate()) - threads
+            deadline = time.monotonic() + 2 * _LONGEST_PAUSE
+            for thread in left:
+                thread.join(max(0.0, deadline - time.monotonic()))
+        finish_launches(self.device)
+        return {"calls": [on_host({n: self.wanted(t) for n, t in call.items()}) for call in kept], "threads": len(left)}

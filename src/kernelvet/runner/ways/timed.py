@@ -1,0 +1,33 @@
+"""Calling a model as a benchmark does: on the same tensors, back to back, between events, and under no mode of ours."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kernelvet.runner.ways.ordinary import Message, Way, finish_launches, on_host
+from kernelvet.tensors import map_tensors, tensors_in
+
+
+class Timed(Way):
+    def run(self, build: Callable[[], Any]) -> Message:
+        model, calls = build(), self.request["calls"]
+        samples = [tensors_in(map_tensors(lambda t: t.to(self.device), inputs)) for inputs in self.request["inputs"]]
+        held = calls[0][0]
+        arguments, kept = self.arguments(held), []
+        for sample, seed, training in calls:
+            if sample != held or self.request["in_place"]:
+                arguments.overwrite(samples[held := sample])
+            self.begin(model, seed, training)
+            self._mark()
+            outputs = self.call(model, arguments.values)
+            self._mark()
+            kept.append({name: self.wanted(tensor).clone() for name, tensor in outputs.items()})
+        finish_launches(self.device)
+        return {"calls": [on_host(outputs) for outputs in kept]}
+
+    def _mark(self) -> None:
+        if self.device == "cuda":
+            torch.cuda.Event(enable_timing=True).record()

@@ -1,0 +1,54 @@
+"""Fitting a contract's names to one task's sizes and arguments."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+
+from kernelvet.contract import Contract, Limit
+from kernelvet.errors import UsageError
+from kernelvet.task.task import ARGUMENT, OWN, Task
+
+
+def _known(kind: str, name: str, names: Iterable[str]) -> str:
+    names = list(names)
+    alike = [name] if name in names else [other for other in names if other.lower() == name.strip().lower()]
+    if len(alike) != 1:
+        raise UsageError(f"the contract names the {kind} {name!r}; the task has {', '.join(names) or 'none'}")
+    return alike[0]
+
+
+def bind(task: Task, contract: Contract) -> None:
+    """From here on the task takes only what the contract allows."""
+    sizes = {**{knob: knob for knob in task.knobs}, **task.size_names()}
+    limits = {}
+    for name, given in contract.sizes.items():
+        knob = sizes[_known("size", name, sizes)]
+        if knob in limits:
+            raise UsageError(f"the contract limits {knob} twice: dimensions of equal size vary together")
+        limits[knob] = Limit(**given)
+        if not limits[knob].allows(task.knobs[knob]):
+            raise UsageError(f"the contract wants {name} to be {limits[knob]}, but the task's is {task.knobs[knob]}")
+    arguments = task.argument_names or [task.argument_name(index) for index in range(8)]
+    settings = [knob.removeprefix(ARGUMENT) for knob in task.settings(OWN)] if contract.fixed else []
+    task.limits = limits
+    task.contract = dataclasses.replace(
+        contract,
+        ranges={_known("argument", name, arguments): ends for name, ends in contract.ranges.items()},
+        in_place=[_known("argument", name, arguments) for name in contract.in_place],
+        fixed=[_known("constructor argument", name, settings) for name in contract.fixed],
+    )
+    if task.key and contract != Contract():
+        task.key += repr(task.contract)
+
+
+def waivers(task: Task) -> list[str]:
+    """Every way in which the contract asks for less than the default, gates aside."""
+    contract = task.contract
+    return [
+        *[f"only {', '.join(contract.dtypes)} tried"] * bool(contract.dtypes),
+        *(f"{name} is {limit}" for name, limit in task.limits.items() if str(limit)),
+        *(f"{name} lies between {low:g} and {high:g}" for name, (low, high) in contract.ranges.items()),
+        *(f"{name} may be overwritten" for name in contract.in_place),
+        *(f"the constructor's {name} is not varied" for name in contract.fixed),
+    ]
