@@ -1,0 +1,1 @@
+"""Judging tasks, with no candidate: whether a test on them can tell a right kernel from a wrong one."""

@@ -1,0 +1,102 @@
+"""One task, step by step. Each step yields fields of its `Result`, so that a stop loses only what is left."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from kernelvet.errors import KernelvetError, UnusableReference, UsageError, one_line
+from kernelvet.judge import baseline
+from kernelvet.judge.reference import Reference, undisturbed
+from kernelvet.probes.probe import Probe
+from kernelvet.survey.calls import compare_calls
+from kernelvet.survey.footprint import footprint
+from kernelvet.survey.result import INSENSITIVE, TIGHT, Settings, Trials
+from kernelvet.survey.trials import affordable, run_trials, scale
+from kernelvet.task.kernelbench import KernelBenchTask
+from kernelvet.task.sizes import Sizer
+from kernelvet.task.source import read_source
+from kernelvet.task.task import OWN
+
+Fields = dict[str, Any]
+
+_QUICK_FOR_THE_ORACLE = 2**21  # in the units of `Measure.cost`
+
+
+def warm_up() -> None:
+    """Do the imports that the meta device makes on first use, which every task would repeat."""
+    with torch.device("meta"):
+        torch.nn.functional.layer_norm(torch.empty(2, 2) + 1, (2,))
+
+
+def study(path: str, named: bool, settings: Settings) -> Iterator[Fields]:
+    """A file that was not `named` is skipped if it is no task."""
+    try:
+        with undisturbed(settings.device):
+            yield from _steps(path, named, settings)
+    except KernelvetError as error:
+        cause = str(error).removeprefix("the reference ").removeprefix("file ").removeprefix(path).lstrip(", ")
+        yield {"stopped": "unusable", "error": cause}
+    except SystemExit as error:
+        yield {"stopped": "unusable", "error": f"exits with {error.code!r}"}
+    except Exception as error:
+        yield {"stopped": "inconclusive", "error": _starved(error) or f"cannot be surveyed: {one_line(error)}"}
+
+
+def _starved(error: BaseException) -> str | None:
+    words = ("out of memory", "can't allocate memory", "MemoryError")
+    return "runs out of memory" if any(word in one_line(error, 1000) for word in words) else None
+
+
+def _steps(path: str, named: bool, settings: Settings) -> Iterator[Fields]:
+    if "\n" in path:
+        raise UsageError("has a line break in its name")
+    source = read_source(path, "reference", "Model")
+    if not source.syntax_error() and not any(map(source.defines, ("Model", "get_inputs", "*"))):
+        yield {"stopped": "unusable" if named else "skipped", "error": "defines no Model"}
+        return
+    task = KernelBenchTask(source)
+    if memory := footprint(task.variant(OWN), affordable=False):
+        yield {"memory": memory}
+    try:
+        if (memory is None or memory.peak is None) and affordable(Sizer(task).own, "cpu"):
+            yield {"memory": footprint(task.variant(OWN), affordable=True) or memory}
+        reference = Reference(task, settings.seed, settings.device)
+    except UnusableReference as error:
+        if _starved(error):
+            raise MemoryError from None
+        raise
+    smallest = reference.ladder[0]
+    yield {"calls": (calls := compare_calls(reference, smallest))}
+    scope, sizes = ("own size", OWN) if settings.full_size else scale(reference)
+    try:
+        trials = run_trials(reference, scope, sizes, stateful=calls.repeat_change > 0)
+    except Exception as error:
+        if sizes == OWN and not _starved(error):
+            _blame_if_it_fails(reference)
+        raise
+    yield {"trials": trials}
+    if reference.sizer.cost(smallest) > _QUICK_FOR_THE_ORACLE and _responds(trials):
+        yield {"degenerate": False}
+        return
+    reference.prepare(Probe(smallest), frozenset())  # A reference that cannot be recorded is not therefore degenerate.
+    rungs = baseline.stand_ins(reference)
+    yield {"degenerate": not rungs}
+    if rungs and rungs[0] != smallest:
+        yield {"calls": compare_calls(reference, rungs[0])}
+
+
+def _responds(trials: Trials) -> bool:
+    """Whether the output plainly depends on the input, with these weights or with others."""
+    if trials.input_change < INSENSITIVE:
+        return (trials.input_change_other_weights or 0) >= INSENSITIVE
+    return not trials.non_finite and "stale_output" not in trials.passing(TIGHT)
+
+
+def _blame_if_it_fails(reference: Reference) -> None:
+    try:
+        reference.run(Probe(), reference.device)
+    except Exception as error:
+        raise UnusableReference(f"fails on its own inputs: {one_line(error)}") from None
