@@ -1,0 +1,136 @@
+"""The mutation test: how many faulty kernels that pass the standard test does kernelvet catch?
+
+    python benchmarks/mutants.py standard     put a seeded sample of single-edit mutants to the standard test
+    python benchmarks/mutants.py judge        check those that pass it, and the kernels that they come from
+    python benchmarks/mutants.py report       the figures, and every survivor that nobody has read
+
+Each step does those before it, and keeps the rows already in the output folder. A survivor counts as a miss unless
+`mutants_readings.jsonl` gives it another class. Those readings are a model's, made from the source:
+
+    equivalent   as right as the original on every valid input
+    gpu_only     only a GPU can show the fault, such as an index past 2**31
+    loud         raises on other input, and is never silently wrong
+    miss         a fault that a check on a CPU could have shown
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from mutants_edits import OPERATORS, Mutant, mutants, sample
+
+ROOT = Path(__file__).parents[1]
+CASES = ROOT / "tests" / "cases"
+READINGS = Path(__file__).with_name("mutants_readings.jsonl")
+CLASSES = ("caught", "miss", "unread", "equivalent", "gpu_only", "loud")
+_FEWEST, _SHARE = 100, 0.98
+
+Rows = dict[str, dict[str, Any]]
+
+
+def read_rows(path: Path) -> Rows:
+    return {row["id"]: row for row in map(json.loads, path.read_text().splitlines())} if path.exists() else {}
+
+
+def originals() -> list[Mutant]:
+    labels = map(json.loads, (CASES / "labels.jsonl").read_text().splitlines())
+    cases = [f"{label['task']}/{label['case']}" for label in labels if label["label"] == "correct"]
+    sources = {case: (CASES / f"{case}.py").read_text() for case in cases}
+    return [Mutant(case, "original", 0, "", "", source) for case, source in sources.items() if "triton.jit" in source]
+
+
+def _fill(path: Path, subjects: Iterable[Mutant], run: Callable[[Path, Path], dict[str, Any]]) -> Rows:
+    """Add a row for each subject that has none."""
+    rows = read_rows(path)
+    with path.open("a") as out:
+        for subject in (subject for subject in subjects if subject.id not in rows):
+            file = path.parent / "sources" / f"{subject.id.replace('/', '.')}.py"
+            file.write_text(subject.source)
+            found = run((CASES / subject.case).with_name("reference.py"), file)
+            rows[subject.id] = {"id": subject.id, **found}
+            print(json.dumps(rows[subject.id]), file=out, flush=True)
+            print(subject.id, found["outcome"], file=sys.stderr)
+    return rows
+
+
+def _standard(args: argparse.Namespace, subjects: Iterable[Mutant]) -> Rows:
+    from mutants_standard import standard_test
+
+    return _fill(args.out / "standard.jsonl", subjects, lambda *pair: {"outcome": standard_test(*pair, args.device)})
+
+
+def _judge(args: argparse.Namespace, subjects: Iterable[Mutant]) -> Rows:
+    import kernelvet
+
+    def check(reference: Path, candidate: Path) -> dict[str, Any]:
+        report = kernelvet.check(reference, candidate, device=args.device, seed=args.seed, fail_fast=True)
+        findings = [f"{f.severity} {f.gate}: {f.message} ({f.input})" for f in report.findings[:3]]
+        return {"outcome": report.verdict, "reason": report.reason, "seconds": report.seconds, "findings": findings}
+
+    by_task = sorted(subjects, key=lambda subject: subject.case)  # Checks of one task share the oracle's work.
+    return _fill(args.out / "judged.jsonl", by_task, check)
+
+
+def classify(mutant: Mutant, verdicts: Rows, readings: Rows) -> str:
+    """A conviction does not count if a reading says that the mutant is right."""
+    reading = readings.get(mutant.id, {}).get("class")
+    if verdicts[mutant.id]["outcome"] in ("fragile", "broken"):
+        return "equivalent" if reading == "equivalent" else "caught"
+    return "miss" if reading == "caught" else reading or "unread"
+
+
+def _report(chosen: list[Mutant], standard: Rows, judged: list[Mutant], verdicts: Rows) -> bool:
+    readings = read_rows(READINGS)
+    classes = {mutant.id: classify(mutant, verdicts, readings) for mutant in judged}
+    print(f"{'':20}{'made':>6}{'pass':>6}" + "".join(f"{name:>11}" for name in CLASSES))
+    for name in (*OPERATORS, "all"):
+        made = [mutant for mutant in chosen if name in (mutant.operator, "all")]
+        counts = Counter(classes[mutant.id] for mutant in made if mutant.id in classes)
+        print(f"{name:20}{len(made):6}{counts.total():6}" + "".join(f"{counts[kind]:11}" for kind in CLASSES))
+    print("the standard test:", dict(Counter(standard[mutant.id]["outcome"] for mutant in chosen)))
+    for mutant in judged:
+        kind, verdict = classes[mutant.id], verdicts[mutant.id]["outcome"]
+        if kind in ("miss", "unread") or (kind == "equivalent" and verdict != "pass"):
+            print(f"{kind} ({verdict}) {mutant.id}, line {mutant.line}: {mutant.before} -> {mutant.after}")
+    faulty = counts["caught"] + counts["miss"] + counts["unread"]
+    print(f"caught {counts['caught']} of {faulty} ({counts['caught'] / max(1, faulty):.1%})")
+    return faulty >= _FEWEST and counts["caught"] >= _SHARE * faulty and not counts["unread"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("step", choices=["standard", "judge", "report"])
+    parser.add_argument("--count", type=int, default=300)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--out", type=Path, help="by default, .scratch/mutants/DEVICE-SEED")
+    args = parser.parse_args()
+    args.out = args.out or ROOT / ".scratch" / "mutants" / f"{args.device}-{args.seed}"
+    (args.out / "sources").mkdir(parents=True, exist_ok=True)
+
+    standard = _standard(args, everyone := originals())
+    parents = [original for original in everyone if standard[original.id]["outcome"] == "passes"]
+    population = [mutant for parent in parents for mutant in mutants(parent.case, parent.source)]
+    chosen = sample(population, args.count, args.seed)
+    standard = _standard(args, chosen)
+    passing = [mutant for mutant in chosen if standard[mutant.id]["outcome"] == "passes"]
+    print(f"{len(parents)} of {len(everyone)} kernels pass the standard test; they have {len(population)} mutants")
+    print(f"{len(passing)} of a sample of {len(chosen)} compile and pass it")
+    if args.step == "standard":
+        return
+    verdicts = _judge(args, [*parents, *passing])
+    convicted = {parent.case for parent in parents if verdicts[parent.id]["outcome"] != "pass"}
+    for case in sorted(convicted):
+        print(f"{case} does not pass unedited, so its mutants are left out")
+    if args.step == "report":
+        sys.exit(not _report(chosen, standard, [m for m in passing if m.case not in convicted], verdicts))
+
+
+if __name__ == "__main__":
+    main()
