@@ -21,6 +21,7 @@ def replay(
     path: Annotated[Path, typer.Argument(help="A counterexample's folder, or the folder that --save was given.")],
     candidate: Annotated[Path | None, typer.Option(help="Run this file in place of the stored candidate.")] = None,
     device: Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="auto is where the fault was found.")] = "auto",
+    sandbox: Annotated[bool, typer.Option(help="Confine the candidate as far as Linux allows.")] = True,
     json: Annotated[bool, typer.Option("--json", help="Print the results as one JSON object.")] = False,
 ) -> None:
     """Run a saved counterexample again. This runs the code in its folder.
@@ -33,7 +34,7 @@ def replay(
     with private_output() as stderr, progress_line(stderr) as progress:
         from kernelvet.counterexample import replaying
 
-        replayed = replaying.replay(path, candidate, device, lambda name: progress("replay", name))
+        replayed = replaying.replay(path, candidate, device, sandbox, lambda name: progress("replay", name))
     overall = next(result for result in _EXITS if any(one.result == result for one in replayed))
     if json:
         print(dumps({"schema": _SCHEMA, "result": overall, "counterexamples": list(map(dataclasses.asdict, replayed))}))

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import re
-
-from kernelvet.counterexample.symptom import ALWAYS_WRONG, Symptom, symptoms
+from kernelvet.counterexample.symptom import ALWAYS_WRONG, Symptom, symptoms, without_numbers
 from kernelvet.judge.lab import Lab
 from kernelvet.judge.trial import Trial
 from kernelvet.report.model import Finding
@@ -24,16 +22,10 @@ def evidence(lab: Lab, finding: Finding) -> tuple[Trial, Symptom] | None:
 def _tells_of(finding: Finding, trial: Trial, symptom: Symptom) -> bool:
     """A trial may show more than one fault, and a finding may be about none of them."""
     if symptom.kind == "changes":
-        return finding.gate == "MEM-01" and bool(
-            re.search(rf"(?<!\w){re.escape(symptom.output)}(?!\w)", _text(finding))
-        )
+        return finding.gate == "MEM-01" and symptom.output == finding.where
     if symptom.kind == "strays":
-        return finding.gate == "MEM-02" and symptom.detail.split()[0] in _text(finding)
+        return symptom.detail == without_numbers(finding.message)
     if symptom.kind in ("raises", "crashes"):
-        return trial.reason in _text(finding)
+        return trial.reason in finding.message or (finding.gate == "MEM-02" and not trial.execution.strays)
     mismatch = trial.comparison.wrong_dtype if symptom.kind == "dtype" else trial.comparison.mismatch
     return mismatch is not None and mismatch.got == finding.got
-
-
-def _text(finding: Finding) -> str:
-    return f"{finding.message} {finding.where or ''} {finding.cause or ''}"

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kernelvet.counterexample.capture import capture
@@ -13,13 +12,28 @@ from kernelvet.counterexample.evidence import evidence
 from kernelvet.counterexample.saving import save
 from kernelvet.counterexample.search import Search, side_lab
 from kernelvet.counterexample.shrink import shrink
+from kernelvet.counterexample.symptom import Symptom, symptoms
 from kernelvet.counterexample.words import in_words
 from kernelvet.errors import one_line
 from kernelvet.judge.lab import Lab
+from kernelvet.judge.trial import Trial
+from kernelvet.probes.probe import Probe
 from kernelvet.report.model import Finding
 from kernelvet.task.candidate import Candidate
 
 _NO_SINGLE_RUN = "one plain run does not show this fault"
+_FLEETING = "it does not show again in a new process, so it depends on earlier calls or on chance"
+_TRIES_AFRESH = 3
+
+
+@dataclass
+class _Shrunk:
+    """The simplest trial that shows a finding, with a lab that judges it as the check did."""
+
+    lab: Lab
+    trial: Trial
+    symptom: Symptom
+    fleeting: bool = False
 
 
 def keep(
@@ -29,42 +43,65 @@ def keep(
 
     The lab's trials and faults stay as they were, and whatever goes wrong is said in `smallest`.
     """
-    kept = {}
+    kept: dict[Finding, Finding] = {}
+    known: dict[tuple[Probe, Symptom], _Shrunk] = {}  # Several gates may report one trial.
+    left = seconds
     for done, finding in enumerate(failures):
-        started, share = time.monotonic(), seconds / (len(failures) - done)
-        found, search = finding, None
+        found, shrunk = finding, None
         try:
-            if search := _search(lab, finding, share):
-                found = _shrunk(finding, search) if share > 0 else finding
+            if shown := evidence(lab, finding):
+                trial, symptom = shown
+                if not (shrunk := known.get((trial.probe, symptom))):
+                    shrunk = known[trial.probe, symptom] = _Shrunk(side_lab(lab, symptom), trial, symptom)
+                    left -= _shrink(lab, shrunk, left / (len(failures) - done), confirm=folder is not None)
+                found = _described(finding, shrunk) if seconds else finding
         except Exception as error:
             found = _remark(finding, f"not shrunk: {one_line(error)}")
-        seconds -= time.monotonic() - started
         try:
-            kept[finding] = _saved(lab, candidate, found, search, folder) if folder else found
+            kept[finding] = _saved(lab, candidate, found, shrunk, folder) if folder else found
         except Exception as error:
             kept[finding] = _remark(found, f"not saved: {getattr(error, 'strerror', None) or one_line(error)}")
     return kept
 
 
-def _search(lab: Lab, finding: Finding, seconds: float) -> Search | None:
-    shown = evidence(lab, finding)
-    return shown and Search(side_lab(lab, shown[1], seconds), *shown, seconds)
+def _shrink(lab: Lab, shrunk: _Shrunk, seconds: float, confirm: bool) -> float:
+    """Returns the seconds that the search took."""
+    if shrunk.symptom.slow:
+        return 0.0
+    started = time.monotonic()
+    search = Search(side_lab(lab, shrunk.symptom, seconds), shrunk.trial, shrunk.symptom, seconds)
+    shrink(search)
+    spent = time.monotonic() - started
+    if not confirm or _shows_afresh(shrunk, search.best):
+        shrunk.trial = search.best
+    else:
+        shrunk.fleeting = search.best is shrunk.trial or not _shows_afresh(shrunk, shrunk.trial)
+    return spent
 
 
-def _shrunk(finding: Finding, search: Search) -> Finding:
-    if search.symptom.slow:
+def _shows_afresh(shrunk: _Shrunk, trial: Trial) -> bool:
+    """A replay has a new process, without the compiled variants and caches that this runner has gathered."""
+    lab = shrunk.lab
+    lab.runner.load(lab.limits(building=True))
+    for _ in range(_TRIES_AFRESH):
+        lab.trials.pop(trial.probe, None)
+        again = lab.run(trial.probe)
+        if again.status == "skipped" or shrunk.symptom in symptoms(again):
+            return True
+    return False
+
+
+def _described(finding: Finding, shrunk: _Shrunk) -> Finding:
+    if shrunk.symptom.slow:
         return _remark(finding, "not shrunk: each try would have to hang or fill the memory")
-    search.lab.progress(f"shrinking {finding.gate}")
-    with contextlib.suppress(MemoryError):
-        shrink(search)
-    return replace(finding, smallest=in_words(search.lab, search.best, search.symptom))
+    return finding if shrunk.fleeting else replace(finding, smallest=in_words(shrunk.lab, shrunk.trial, shrunk.symptom))
 
 
-def _saved(lab: Lab, candidate: Candidate, finding: Finding, search: Search | None, folder: Path) -> Finding:
+def _saved(lab: Lab, candidate: Candidate, finding: Finding, shrunk: _Shrunk | None, folder: Path) -> Finding:
     try:
-        if search is None:
-            raise Unstorable(_NO_SINGLE_RUN)
-        place, limits = save(lab, candidate, finding, folder, capture(search.lab, search.best, search.symptom))
+        if shrunk is None or shrunk.fleeting:
+            raise Unstorable(_FLEETING if shrunk else _NO_SINGLE_RUN)
+        place, limits = save(lab, candidate, finding, folder, capture(shrunk.lab, shrunk.trial, shrunk.symptom))
     except OSError:
         raise
     except Exception as error:

@@ -30,6 +30,7 @@ class Settings:
     timeout: float
     time_limit: float
     memory_limit: float
+    sanitize: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +101,8 @@ class Record:
     input: str | None
     versions: dict[str, str]
     settings: Settings
+    contract: dict[str, Any]  # the arguments of `Contract`
+    gates: str  # that a replay without a run needs
     files: bool  # whether the reference and the candidate are stored
     limits: list[str]  # what is missing from the folder, and why
     run: Run | None = None  # without one, replaying runs the gate again

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
-
 from kernelvet import checking
+from kernelvet.contract import Contract
 from kernelvet.counterexample import storage
 from kernelvet.counterexample.record import CANDIDATE, REFERENCE, Fault, Record, Run
 from kernelvet.counterexample.stored_reference import StoredReference
-from kernelvet.counterexample.symptom import ALWAYS_WRONG, Symptom, symptoms
+from kernelvet.counterexample.symptom import ALWAYS_WRONG, Symptom, symptoms, without_numbers
 from kernelvet.counterexample.words import outcome
 from kernelvet.errors import UsageError
 from kernelvet.gates import GATES
@@ -24,10 +22,11 @@ from kernelvet.judge import baseline
 from kernelvet.judge.lab import Lab
 from kernelvet.judge.options import Options
 from kernelvet.judge.reference import undisturbed
+from kernelvet.judge.runners import Runners
 from kernelvet.judge.trial import Trial
 from kernelvet.oracle.noise import Model
 from kernelvet.runner.execution import IN_PYTORCH
-from kernelvet.runner.process import Runner
+from kernelvet.task import terms
 from kernelvet.task.candidate import Candidate
 from kernelvet.task.kernelbench import KernelBenchTask
 from kernelvet.task.source import read_source
@@ -46,7 +45,11 @@ class Replayed:
 
 
 def replay(
-    path: Path, other: Path | None = None, device: str = "auto", progress: Callable[[str], None] = lambda text: None
+    path: Path,
+    other: Path | None = None,
+    device: str = "auto",
+    sandbox: bool = True,
+    progress: Callable[[str], None] = lambda text: None,
 ) -> list[Replayed]:
     """One counterexample, or each one in a folder. Raises UsageError before any runs, if one cannot be read."""
     folders = storage.find(path)
@@ -58,10 +61,11 @@ def replay(
         record = storage.read(folder)
         found_on = record.settings.device
         here = checking._device("cpu" if device.lower() == "auto" and found_on == "cpu" else device)
-        result, message = _run(folder, record, other or folder / CANDIDATE, here)
+        settings = {**dataclasses.asdict(record.settings), "device": here, "sandbox": sandbox}
+        result, message = _run(folder, record, other or folder / CANDIDATE, settings)
         # A CPU does not show every fault, so a pass there counts only if it shows this one.
         unproven = result == "passes" and here == "cpu" and found_on == "cuda"
-        if unproven and (other is None or _run(folder, record, folder / CANDIDATE, here)[0] != "fails"):
+        if unproven and (other is None or _run(folder, record, folder / CANDIDATE, settings)[0] != "fails"):
             result, message = "inconclusive", "the fault was found on a GPU, and does not show on a CPU"
         replayed.append(Replayed(str(folder), record.gate, result, message, record.input, here))
     return replayed
@@ -69,46 +73,49 @@ def replay(
 
 def _verify(folder: Path, other: Path | None) -> None:
     record = storage.read(folder)
-    if record.run is None and record.gate not in GATES:
-        raise UsageError(f"{folder} needs the gate {record.gate!r:.40}, which this kernelvet does not have")
+    if record.run is None and (unknown := {record.gate, *record.gates.split(",")} - GATES.keys()):
+        raise UsageError(f"{folder} needs the gate {min(unknown)!r:.40}, which this kernelvet does not have")
     if record.files:
         read_source(folder / REFERENCE, "reference", "Model")
         read_source(other or folder / CANDIDATE, "candidate", record.settings.entry)
 
 
-def _run(folder: Path, record: Record, candidate: Path, device: str) -> tuple[Result, str]:
+def _contract(record: Record) -> Contract:
+    known = {field.name for field in dataclasses.fields(Contract)}
+    return Contract(**{name: value for name, value in record.contract.items() if name in known})
+
+
+def _run(folder: Path, record: Record, candidate: Path, settings: dict[str, Any]) -> tuple[Result, str]:
     if not record.files:
         return "inconclusive", "it was saved from callables, which are not stored"
     if record.run is None or record.fault is None:
-        return _run_gate(folder, record, candidate, device)
-    settings: dict[str, Any] = {**dataclasses.asdict(record.settings), "device": device}
-    source = read_source(candidate, "candidate", entry := settings.pop("entry"))
-    subject = Candidate(source.name, source, entry)
+        return _run_gate(folder, record, candidate, settings)
+    source = read_source(candidate, "candidate", record.settings.entry)
+    subject = Candidate(source.name, source, record.settings.entry)
     if cause := subject.unusable():
         return "fails", cause
-    options = Options(gates=(), fail_fast=False, **settings)
-    with checking._judging, undisturbed(device), contextlib.closing(Runner(subject, device, options.arch)) as runner:
+    options = Options(gates=(), fail_fast=False, **{name: v for name, v in settings.items() if name != "entry"})
+    with checking._judging, undisturbed(options.device):
         task = KernelBenchTask(read_source(folder / REFERENCE, "reference", "Model"))
-        reference = StoredReference(task, record.run, options.seed, device)
-        lab = Lab(reference, runner, False, options)
-        loaded = runner.load(lab.limits(building=True))
-        if loaded.status in ("raised", "crashed"):
-            return "fails", f"{subject.name} does not build: {loaded.message}"
-        if loaded.status != "ok":
-            return "inconclusive", loaded.message
-        try:
-            return _judge(lab, _trial(lab, reference, record.run, record.fault), record.gate, record.run, record.fault)
-        except (torch.OutOfMemoryError, MemoryError):
-            return "inconclusive", "the judge ran out of memory"
+        terms.bind(task, _contract(record))
+        reference = StoredReference(task, record.run, options.seed, options.device)
+        with Runners(task, subject, options) as runners:
+            lab = Lab(reference, runners.usual, False, options)
+            loaded = lab.runner.load(lab.limits(building=True))
+            if loaded.status in ("raised", "crashed"):
+                return "fails", f"{subject.name} does not build: {loaded.message}"
+            if loaded.status != "ok":
+                return "inconclusive", loaded.message
+            return _judge(lab, _trial(lab, reference, record.run, record.fault), record, record.run, record.fault)
 
 
-def _run_gate(folder: Path, record: Record, candidate: Path, device: str) -> tuple[Result, str]:
-    settings = dataclasses.asdict(record.settings)
-    settings.update(device=device, arch=record.settings.arch and f"sm_{record.settings.arch}")
-    report = checking.check(folder / REFERENCE, candidate, gates=record.gate, fail_fast=True, **settings)
-    if report.verdict in ("fragile", "broken"):
-        return "fails", report.findings[0].message
-    gate = report.gates[record.gate]
+def _run_gate(folder: Path, record: Record, candidate: Path, settings: dict[str, Any]) -> tuple[Result, str]:
+    arch = record.settings.arch
+    settings = {**settings, "arch": arch and f"sm_{arch}", "contract": _contract(record), "gates": record.gates}
+    report = checking.check(folder / REFERENCE, candidate, **settings)
+    gate, unbuilt = report.gates[record.gate], report.verdict == "broken" and report.coverage is None
+    if gate.status == "fail" or unbuilt:
+        return "fails", next(finding.message for finding in report.findings if unbuilt or finding.gate == record.gate)
     if report.verdict == "inconclusive" or gate.status == "skipped":
         return "inconclusive", report.reason or gate.reason or ""
     return "passes", "the whole gate was run again"
@@ -133,18 +140,26 @@ def _trial(lab: Lab, reference: StoredReference, run: Run, fault: Fault) -> Tria
     return lab.run(probe)
 
 
-def _judge(lab: Lab, trial: Trial, gate: str, run: Run, fault: Fault) -> tuple[Result, str]:
+def _judge(lab: Lab, trial: Trial, record: Record, run: Run, fault: Fault) -> tuple[Result, str]:
     if trial.status in ("skipped", "invalid") or trial.reason == IN_PYTORCH:
         return "inconclusive", trial.reason or "the candidate defines no backward"
-    own = [symptom for symptom in symptoms(trial) if _is_stored(symptom, run, fault)]
-    if trial.status == "refused" and not own:
-        # Refusing loudly is allowed, except on the task as given and for some values only.
-        if finding := finding_for(gate, trial, lab):
-            return "fails", finding.message
-        return "passes", f"it now refuses the input loudly: {trial.reason}"
-    if found := own or [symptom for symptom in symptoms(trial) if symptom.kind in ALWAYS_WRONG]:
-        return "fails", outcome(trial, found[0])
-    return "passes", "the candidate's result is the reference's"
+    if trial.status == "refused":
+        return _judge_refusal(lab, trial, record, fault)
+    found = symptoms(trial)
+    found = [s for s in found if _is_stored(s, run, fault)] or [s for s in found if s.kind in ALWAYS_WRONG]
+    return ("fails", outcome(trial, found[0])) if found else ("passes", "the candidate's result is the reference's")
+
+
+def _judge_refusal(lab: Lab, trial: Trial, record: Record, fault: Fault) -> tuple[Result, str]:
+    """Refusing loudly mends a fault, unless the input is one that must be served."""
+    then, now = (without_numbers(message.partition(" (line ")[0]) for message in (fault.message, trial.reason))
+    if fault.kind == "raises" and then == now:
+        return "fails", f"raises {trial.reason}"
+    if finding := finding_for(record.gate, trial, lab):
+        return "fails", finding.message
+    if fault.kind == "raises" or record.severity == "broken" or _contract(record) != Contract():
+        return "inconclusive", f"it refuses the stored input, so only a whole check can tell: {trial.reason}"
+    return "passes", f"it now refuses the input loudly: {trial.reason}"
 
 
 def _is_stored(symptom: Symptom, run: Run, fault: Fault) -> bool:

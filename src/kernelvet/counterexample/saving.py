@@ -52,6 +52,8 @@ def save(
         input=finding.smallest or finding.input,
         versions={"kernelvet": __version__, "torch": str(torch.__version__)},
         settings=Settings(entry=candidate.entry, **{name: getattr(lab.options, name) for name in names}),
+        contract=dict(vars(task.contract)),
+        gates=finding.replay or finding.gate,
         files=bool(sources),
         limits=limits,
         run=run,

@@ -9,7 +9,7 @@ from importlib import resources
 
 from kernelvet.counterexample.record import Fault, Run
 
-_OPTIONAL = re.compile(r"(run|fault)\['(\w+)'\](?: is not None)?")
+_OPTIONAL = re.compile(r"(run|fault)\['(\w+)'\]( is not None)?")
 _TYPING_NOTE = re.compile(r" +# type: ignore.*")
 
 
@@ -26,7 +26,7 @@ def _unneeded(tree: ast.Module, parts: dict[str, Run | Fault]) -> Iterator[ast.s
     for node in ast.walk(tree):
         if isinstance(node, ast.If) and (match := _OPTIONAL.fullmatch(ast.unparse(node.test))):
             value = getattr(parts[match[1]], match[2])
-            if value is None or value is False or (isinstance(value, dict) and not value):
+            if value is None or not (match[3] or value):
                 yield node
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     yield from (node for node in tree.body if (names := _defined(node)) and not names & used)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,7 +20,7 @@ class OutOfTime(Exception):
     pass
 
 
-def side_lab(lab: Lab, symptom: Symptom, seconds: float) -> Lab:
+def side_lab(lab: Lab, symptom: Symptom, seconds: float = math.inf) -> Lab:
     """A lab with the same runner and knowledge, whose trials and faults stay out of the check's."""
     side = copy.copy(lab)
     vars(side).update({name: copy.copy(held) for name, held in vars(lab).items() if type(held) in (dict, list, set)})

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 HERE = Path(__file__).resolve().parent
 DEVICE = "cuda" if torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1" else "cpu"
@@ -58,9 +58,16 @@ def load(path: Path, name: str) -> Any:
     return getattr(module, name)
 
 
-def tensors(value: Any, prefix: str) -> dict[str, Any]:
-    leaves = [(prefix + keystr(path), leaf) for path, leaf in tree_flatten_with_path(value)[0]]
-    return {name: torch.as_tensor(leaf) for name, leaf in leaves if isinstance(leaf, torch.Tensor | int | float)}
+def leaves(value: Any, name: str) -> dict[str, Any]:
+    if not isinstance(value, list | tuple | dict):
+        return {name: value}
+    keys: Any = sorted(value, key=str) if isinstance(value, dict) else range(len(value))
+    return {path: leaf for key in keys for path, leaf in leaves(value[key], f"{name}[{key!r}]").items()}
+
+
+def returned(value: Any) -> dict[str, Any]:
+    found = leaves(value, "output")
+    return {name: torch.as_tensor(leaf) for name, leaf in found.items() if isinstance(leaf, torch.Tensor | int | float)}
 
 
 class Weights(TorchDispatchMode):
@@ -121,7 +128,7 @@ def mend_interpreter() -> None:
         tensor.__index__ = lambda self: int(self.handle.data.item())
 
     interpreter._patch_lang_tensor = patched
-    if DEVICE == "cpu" and any(t.dtype == torch.bfloat16 for t in tensors(run["calls"], "").values()):
+    if DEVICE == "cpu" and any(getattr(t, "dtype", 0) == torch.bfloat16 for t in leaves(run["calls"], "").values()):
         print("Triton's interpreter is itself wrong in bfloat16, so trust only a run on a GPU")
 
 
@@ -164,17 +171,17 @@ def construct(kind: Any, role: str) -> Any:
 
 
 def named(inputs: list[Any]) -> dict[str, Any]:
-    return {key: t for name, value in zip(run["names"], inputs) for key, t in tensors(value, name).items()}
+    found = (pair for name, value in zip(run["names"], inputs) for pair in leaves(value, name).items())
+    return {name: leaf for name, leaf in found if torch.is_tensor(leaf)}
 
 
 def differentiate(model: Any, inputs: list[Any], role: str) -> dict[str, Any]:
-    given = [id(leaf) for _, leaf in tree_flatten_with_path(inputs)[0]]
-    sources = {key: t.requires_grad_() for key, t in named(inputs).items() if t.is_floating_point() and id(t) in given}
+    sources = {key: t.requires_grad_() for key, t in named(inputs).items() if t.is_floating_point()}
     for ours, theirs in run["gradients"]["weights"].items():
         weight = dict(model.named_parameters()).get(ours if role == "reference" else theirs)
         sources.update({f"weight {ours}": weight} if weight is not None and weight.requires_grad else {})
     inputs[:] = tree_map_only(torch.Tensor, torch.clone, inputs)
-    outputs = tensors(model(*inputs), "output")
+    outputs = returned(model(*inputs))
     generator = torch.Generator().manual_seed(run["gradients"]["seed"])
     upstream = {key: torch.randn(out.shape, generator=generator).to(out) for key, out in outputs.items()}
     roots = [key for key, out in outputs.items() if out.requires_grad]
@@ -190,14 +197,16 @@ def call(model: Any, inputs: list[Any], role: str) -> dict[str, Any]:
     if run["gradients"]:
         return differentiate(model, inputs, role)
     with torch.no_grad():
-        return tensors(model(*inputs), "output")
+        return returned(model(*inputs))
 
 
 def results(path: Path, name: str, role: str) -> dict[str, Any]:
     """What the last call of a new model returns."""
     model = construct(load(path, name), role)
     if isinstance(model, torch.nn.Module):
-        model.to(DEVICE).train(model.training if run["training"] is None else run["training"])
+        model.to(DEVICE)
+    if run["training"] is not None:
+        model.train(run["training"])
     if run["cast"]:
         model._apply(lambda tensor: tensor.to(run["cast"][1]) if tensor.dtype == run["cast"][0] else tensor)
     for step in run["calls"]:

@@ -40,10 +40,10 @@ class Symptom:
 
 
 def symptoms(trial: Trial) -> list[Symptom]:
-    strays = [Symptom("strays", detail=_without_numbers(stray)) for stray in trial.execution.strays]
+    strays = [Symptom("strays", detail=without_numbers(stray)) for stray in trial.execution.strays]
     if trial.status in ("refused", "crashed"):
         kind: Kind = "raises" if trial.status == "refused" else "crashes"
-        return [Symptom(kind, detail=_without_numbers(trial.reason)), *strays]
+        return [Symptom(kind, detail=without_numbers(trial.reason)), *strays]
     found = []
     mismatch, model = trial.comparison.mismatch, trial.comparison.explained_by
     if trial.status == "judged" and mismatch and not trial.right:
@@ -62,6 +62,6 @@ def symptoms(trial: Trial) -> list[Symptom]:
     return found + strays
 
 
-def _without_numbers(message: str) -> str:
+def without_numbers(message: str) -> str:
     """Sizes and addresses change with the input. The line that raised does not."""
     return re.sub(r"(?<!line )(?<![\w,])-?\d(?:[\w.]|,\d)*", "#", message)

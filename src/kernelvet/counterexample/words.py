@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelvet.counterexample.symptom import Symptom
+from kernelvet.counterexample.symptom import Symptom, without_numbers
 from kernelvet.counterexample.values import SIMPLIFIED
 from kernelvet.judge.lab import Lab
 from kernelvet.judge.trial import Trial
@@ -72,7 +72,7 @@ def outcome(trial: Trial, symptom: Symptom) -> str:
     if symptom.kind == "changes":
         return f"changes {symptom.output}: {dict(trial.execution.changed)[symptom.output]}"
     if symptom.kind == "strays":
-        return next(stray for stray in trial.execution.strays if stray.split()[0] == symptom.detail.split()[0])
+        return next(stray for stray in trial.execution.strays if without_numbers(stray) == symptom.detail)
     mismatch = trial.comparison.wrong_dtype if symptom.kind == "dtype" else trial.comparison.mismatch
     if mismatch is None:
         return f"raises {trial.reason}" if symptom.kind == "raises" else trial.reason
