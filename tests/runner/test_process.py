@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import DEVICES, candidate, check, failed, kernel, said, task
 
-from kernelvet.runner.memory import guarded
+from kernelvet.runner.arguments import guarded
 from kernelvet.runner.spawn import zygote
 
 DOUBLE = task("2 * x")
@@ -125,7 +125,7 @@ def test_an_unwritten_output_cannot_pass_on_recycled_memory(device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_an_input_keeps_its_layout(device):
     tensor = torch.randn(3, 4).t()
-    copy = guarded(tensor, device)
+    copy = guarded(tensor.nbytes, device).holding(tensor)
     assert copy.stride() == tensor.stride() and torch.equal(copy.cpu(), tensor)
 
 

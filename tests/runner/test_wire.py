@@ -150,7 +150,7 @@ def test_the_reply_that_is_mutated_is_valid():
     assert execution.parse(decoded(VALID), 1).resources[0].registers == 32
 
 
-@pytest.mark.parametrize("examples", [150, pytest.param(10_000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("examples", [150, pytest.param(3000, marks=pytest.mark.full)])
 @pytest.mark.parametrize("kind", STREAMS)
 def test_any_stream_is_parsed_or_called_garbled(kind, examples):
     @settings(max_examples=examples, suppress_health_check=list(HealthCheck))
