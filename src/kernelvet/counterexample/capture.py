@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
-
-import torch
 
 from kernelvet.counterexample.record import Fault, Gradients, Run, StoredCall
 from kernelvet.counterexample.storage import weigh
@@ -26,7 +25,7 @@ def capture(lab: Lab, trial: Trial, symptom: Symptom) -> tuple[Run, Fault]:
     probe, reference = trial.probe, lab.reference
     sizes, plan = probe.calls[0].sizes, lab._weights(probe, lab._way)
     if measure := lab.sizer.measure(probe.sizes):  # Before anything so large is made again.
-        weigh(sum(torch.Size(shape).numel() for shape in measure.inputs + measure.weights))
+        weigh(sum(map(math.prod, measure.inputs + measure.weights)) * (probe.dtype or reference.inputs.dtype).itemsize)
     prepared = reference.prepare(probe, plan.changed, frozenset(plan.names))
     values = reference.weights(sizes, plan.changed)
     request = lab.request(probe, prepared.inputs, plan, prepared.rows)
@@ -80,7 +79,7 @@ def _fault(lab: Lab, trial: Trial, symptom: Symptom, prepared: Prepared) -> Faul
         kind=kind,
         output=symptom.output,
         message=trial.reason,
-        seconds=lab.options.timeout + _SECONDS_TO_START if kind in ("crashes", "strays") else None,
+        seconds=lab.options.timeout + _SECONDS_TO_START if kind == "crashes" else None,
         guarded=kind in ("non-finite", "strays") or probe.filler != FILLER or bool(trial.execution.strays),
         autotuned=trial.execution.configs > 1,
         changes=kind == "changes",

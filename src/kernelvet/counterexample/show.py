@@ -118,7 +118,7 @@ class Guards(TorchDispatchMode):
 
 
 def mend_interpreter() -> None:
-    """With numpy 2.4, Triton's interpreter cannot take a tensor as a loop's bound."""
+    """Let Triton's interpreter loop up to a tensor under numpy 2.4, and drop a NaN in a maximum as a GPU does."""
     from triton.runtime import interpreter
 
     patch = interpreter._patch_lang_tensor
@@ -128,6 +128,8 @@ def mend_interpreter() -> None:
         tensor.__index__ = lambda self: int(self.handle.data.item())
 
     interpreter._patch_lang_tensor = patched
+    interpreter.InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, interpreter.np.fmax)
+    interpreter.InterpreterBuilder.create_minnumf = lambda self, a, b: self.binary_op(a, b, interpreter.np.fmin)
     if DEVICE == "cpu" and any(getattr(t, "dtype", 0) == torch.bfloat16 for t in leaves(run["calls"], "").values()):
         print("Triton's interpreter is itself wrong in bfloat16, so trust only a run on a GPU")
 
@@ -247,6 +249,15 @@ def wrong_values(got: Any, own: Any, expected: Any, allowed: Any) -> int:
     return 1 if (wrong & ~far(own, expected)).any() else 3
 
 
+def is_stored(error: Any) -> bool:
+    """Whether it is the error that was found. A driver's error may surface in any later call."""
+    error = error.__cause__ if type(error).__name__ == "InterpreterError" and error.__cause__ else error
+    name, text, stored = type(error).__name__, str(error).strip().partition("\n")[0], fault["message"]
+    driver = "driver error" in stored and ("CUDA error" in text or "Error [CUDA]" in text)
+    compiler = "cannot compile" in stored and name.startswith("Compil")
+    return driver or compiler or (name in stored and text[:40] in stored)
+
+
 def main() -> int:
     print(f"{case['gate']}: {case['message']}\ninput      {case['input']}\ndevice     {DEVICE}", flush=True)
     own = results(HERE / "reference.py", "Model", "reference")
@@ -257,11 +268,11 @@ def main() -> int:
     print("the reference runs", flush=True)
     try:
         got = results(Path(sys.argv[1]) if sys.argv[1:] else HERE / "candidate.py", settings["entry"], "candidate")
-    except Exception as error:
+    except Exception:
         traceback.print_exc(-1, sys.stdout, chain=False)
-        names = [type(error).__name__, type(error.__cause__).__name__]  # The interpreter wraps a kernel's error.
-        alike = any(f"{name}:" in fault["message"] or fault["message"].startswith(name) for name in names)
-        return 1 if alike or (names[0] == "CompilationError" and "compile" in fault["message"]) else 3
+        if fault["message"]:
+            return 1 if is_stored(sys.exc_info()[1]) else 3
+        return 3
     forms = [{key: (tuple(t.shape), t.dtype) for key, t in outputs.items()} for outputs in (got, own)]
     if fault["kind"] != "dtype":
         forms = [{key: form[0] for key, form in outputs.items()} for outputs in forms]  # type: ignore[misc]

@@ -15,12 +15,11 @@ _MOST_AXES = 8
 
 def shrink_sizes(search: Search) -> None:
     """All the dimensions at once, which matters most where each shape is compiled anew; then each alone."""
-    dimensions = _dimensions(search)
+    dimensions, base = _dimensions(search), search.lab.base.sizes
+    _try(search, {d: d.of(base) for d in dimensions if d.of(base) < d.of(search.probe.sizes)})
     for cap in (2, 4, 16, 64) if len(dimensions) > 1 else ():
         if _try(search, {d: cap for d in dimensions if d.of(search.probe.sizes) > cap}):
             break
-    if search.lab.sizer.cost(base := search.lab.base.sizes) < search.lab.sizer.cost(search.probe.sizes):
-        _try(search, {d: d.of(base) for d in dimensions if d.of(base) < d.of(search.probe.sizes)})
     for dimension in sorted(dimensions, key=lambda d: -d.of(search.probe.sizes)):
         _lower(search, dimension)
     for dimension in dimensions:
@@ -60,11 +59,11 @@ def _find_threshold(search: Search, dimension: Dimension) -> None:
 
 def _try(search: Search, changes: Mapping[Dimension, int]) -> bool:
     search.check_time()
-    probe = resized(search, search.probe, changes) if changes else None
+    probe = _resized(search, search.probe, changes) if changes else None
     return probe is not None and search.attempt(probe)
 
 
-def resized(search: Search, probe: Probe, changes: Mapping[Dimension, int]) -> Probe | None:
+def _resized(search: Search, probe: Probe, changes: Mapping[Dimension, int]) -> Probe | None:
     """An earlier call follows in the dimensions where it was as large as the last."""
     found = []
     for call in probe.calls:

@@ -52,7 +52,7 @@ def symptoms(trial: Trial) -> list[Symptom]:
         elif model:
             found.append(Symptom("imprecise", mismatch.output, str(model.rounded_to), ratio=mismatch.ratio))
         elif mismatch.kind == "non-finite":
-            detail = "lost" if mismatch.expected in _NON_FINITE else "unwritten" if mismatch.unwritten else "made"
+            detail = "lost" if mismatch.expected in _NON_FINITE else "unwritten" if mismatch.unwritten else mismatch.got
             found.append(Symptom("non-finite", mismatch.output, detail))
         else:
             found.append(Symptom("value", mismatch.output, gross=mismatch.gross, ratio=mismatch.ratio))
