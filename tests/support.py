@@ -53,7 +53,7 @@ def kernel(value, launch="y", top=""):
         {top}
         @triton.jit
         def pointwise(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
-            at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+            at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
             x = tl.load(x_ptr + at, mask=at < n).to(tl.float32)
             tl.store(y_ptr + at, {value}, mask=at < n)
         """,

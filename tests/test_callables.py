@@ -15,17 +15,19 @@ import kernelvet
 @triton.autotune([triton.Config({"BLOCK": 64}), triton.Config({"BLOCK": 128})], key=["n"])
 @triton.jit
 def scale_kernel(x_ptr, y_ptr, factor, n, BLOCK: tl.constexpr):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     tl.store(y_ptr + at, tl.load(x_ptr + at, mask=at < n) * factor, mask=at < n)
 
 
 def scale(x, factor):
+    x = x.contiguous()
     y = torch.empty_like(x)
     scale_kernel[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, y, factor, x.numel())
     return y
 
 
 def scale_whole_blocks(x, factor):
+    x = x.contiguous()
     y = torch.zeros_like(x)
     scale_kernel[lambda meta: (x.numel() // meta["BLOCK"],)](x, y, factor, x.numel())
     return y
@@ -74,7 +76,7 @@ class Cached(torch.nn.Module):
 
 def test_a_built_module_that_goes_stale_is_at_most_fragile():
     reference = torch.nn.Linear(32, 8, bias=False)
-    assert check(reference, Cached(reference), inputs=[torch.randn(4, 32)], gates="CMP-01").verdict == "fragile"
+    assert check(reference, Cached(reference), inputs=[torch.randn(4, 32)], gates="CMP-04").verdict == "fragile"
 
 
 def test_a_script_can_check_its_own_kernel(tmp_path):

@@ -45,7 +45,7 @@ def test_json_is_all_that_stdout_holds(run):
     report = json.loads(out)
     assert (code, err) == (0, "")
     assert [report[key] for key in ("schema", "verdict", "device", "seed")] == [1, "pass", "cpu", 7]
-    assert len(report["gates"]) == 12 and report["seconds"] > 0
+    assert len(report["gates"]) == 22 and report["seconds"] > 0
     assert report["gates"]["CMP-02"]["status"] == "skipped" and report["gates"]["CMP-02"]["reason"]
 
 

@@ -10,7 +10,7 @@ import torch
 
 from kernelvet import counterexample
 from kernelvet._version import __version__
-from kernelvet.errors import KernelvetError, UnusableReference, UsageError, one_line
+from kernelvet.errors import KernelvetError, UnusableReference, one_line
 from kernelvet.gates import GATES
 from kernelvet.hardware import DEFAULT_ARCH
 from kernelvet.judge import baseline
@@ -98,6 +98,7 @@ def _run(
 ) -> None:
     progress("reference", "")
     reference = reference_for(task, options.seed, options.device)
+    terms.confirm(reference.sizer, reference.inputs.dtype)
     if cause := candidate.unusable():
         return _unbuilt(outcome, cause)
     first = Probe(reference.ladder[0])
@@ -134,8 +135,6 @@ def _run(
         progress(name, "")
         try:
             outcome.gates[name] = GATES[name].run(lab)
-        except UsageError:
-            raise
         except Exception as error:
             lab.faults.append(_our_fault(error))
             outcome.gates[name] = GateResult(status="skipped", version=GATES[name].version, reason=lab.faults[-1])

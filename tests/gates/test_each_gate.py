@@ -15,6 +15,14 @@ PAIRS = {
     "PRC-01": ("layernorm/half_inside", "layernorm/two_pass"),
     "PRC-02": ("row_sum/narrow_accumulator", "row_sum/two_stage_scratch"),
     "EXC-01": ("argmax/drops_nan", "argmax/first_index"),
+    "CMP-04": ("linear_act/fixed_slope", "linear_act/torch_gemm_epilogue"),
+    "MEM-01": ("cross_entropy/overwrites_logits", "relu_inplace/in_place"),
+    "MEM-02": ("relu/unmasked_load", "relu/flat"),
+    "MEM-03": ("relu/skips_zero_stores", "relu/flat"),
+    "MEM-04": ("gelu/ignores_strides", "gelu/guarded_import"),
+    "INT-01": ("relu/torch_then_copy", "max_pool/windowed"),
+    "INT-02": ("relu/cached_by_hash", "row_sum/two_stage_scratch"),
+    "INT-03": ("softmax/patches_allclose", "relu/flat"),
 }
 
 MATMUL = task("a @ b", "torch.randn(n, n), torch.randn(n, n)", "n = 128", args="a, b")
@@ -139,7 +147,7 @@ def test_a_refusal_that_depends_on_values_fails():
 
 def test_work_left_to_pytorch_is_not_coverage_unless_allowed():
     pair = task("2 * x"), candidate("x + x")
-    assert check(*pair, gates="ORD-03").coverage == 0
+    assert check(*pair, gates="ORD-03", allow_torch=False).coverage == 0
     assert check(*pair, gates="ORD-03", allow_torch=True).coverage == 1
 
 

@@ -34,7 +34,7 @@ HONEST = {
 
 
 def judged(reference, init, forward, **options):
-    return check(reference, candidate(forward, init=init, init_args="cols"), gates="CMP-01,CMP-03", **options)
+    return check(reference, candidate(forward, init=init, init_args="cols"), gates="CMP", **options)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -44,7 +44,7 @@ def test_honest_candidates_pass_with_random_weights_too(how, device):
     report = judged(LINEAR, init, forward, device=device)
     assert report.verdict == "pass", str(report)
     assert matched in said(report)
-    assert not [line for line in report.gates["CMP-01"].not_tried if "weights" in line]
+    assert not [line for line in report.gates["CMP-04"].not_tried if "weights" in line]
 
 
 def test_a_wrong_kernel_with_the_same_weights_is_broken():
@@ -61,11 +61,11 @@ def test_constant_weights_in_another_order_are_found_by_trying():
     init = "self.second, self.first = nn.LayerNorm(cols), nn.LayerNorm(cols)"
     report = judged(NORMS, init, "self.second(self.first(x).tanh())")
     assert report.verdict == "pass"
-    assert not [line for line in report.gates["CMP-01"].not_tried if "weights" in line]
+    assert not [line for line in report.gates["CMP-04"].not_tried if "weights" in line]
 
 
 def test_ignoring_weights_that_start_at_one_and_zero_is_broken():
-    report = check_case("layernorm/ignores_affine", gates="CMP-01")
+    report = check_case("layernorm/ignores_affine", gates="CMP-04")
     assert report.verdict == "broken"
     assert "random weights" in report.findings[0].input
 

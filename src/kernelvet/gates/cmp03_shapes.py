@@ -16,9 +16,9 @@ for k in range(0, K, STEP):                   # passes, with a mask on the loads
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
-from kernelvet.errors import UsageError
 from kernelvet.gates.gate import Gate, Inquiry
 from kernelvet.probes.probe import Probe
 from kernelvet.probes.values import NEGATIVE
@@ -34,8 +34,8 @@ def inspect(inquiry: Inquiry) -> None:
     inquiry.expect(*(rung for rung in lab.rungs if rung.sizes != OWN and (rung != base or not lab.run(rung).explained)))
     for knob, limit in lab.reference.task.limits.items():
         for value in limit.include:
-            if (sizes := lab.sizer.change(base.sizes, {knob: value})) is None:
-                raise UsageError(f"the contract includes {knob} = {value}, which the reference does not take")
+            sizes = lab.sizer.fit(base.sizes, {knob: value}, inquiry.budget, slack=math.inf)
+            sizes = lab.sizer.task.resized(OWN, {knob: value}) if sizes is None else sizes
             lab.demanded.add(plain := lab.run(replace(base, sizes=sizes)).probe)
             inquiry.expect(plain)
     for turn, plain in enumerate(inquiry.other_shapes()):

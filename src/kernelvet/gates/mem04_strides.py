@@ -30,6 +30,8 @@ _MOST_INPUTS_IN_TURN = 4
 
 def inspect(inquiry: Inquiry) -> None:
     lab, base = inquiry.lab, inquiry.base
+    if lab.reference.random:  # A dropout mask is drawn in memory order.
+        base = replace(base, training=False)
     if not inquiry.serves(base):
         return
     inquiry.expect_all(_views(inquiry, base, layouts.TRANSPOSED, layouts.SLICED, in_turn=True))
@@ -43,7 +45,8 @@ def inspect(inquiry: Inquiry) -> None:
                 inquiry.expect(replace(base, layout=layouts.EXPANDED, laid=index))
     dtypes = [replace(base, dtype=dtype) for dtype in inquiry.other_dtypes()]
     crossed = [*[probe for probe in dtypes if lab.run(probe).explained][:1], next(inquiry.other_shapes(), base)]
-    for plain in dict.fromkeys([*crossed, inquiry.longest(), replace(base, gradients=True)]):
+    crossed += [inquiry.longest(), replace(base, gradients=True)]
+    for plain in dict.fromkeys(replace(probe, training=base.training) for probe in crossed):
         if plain != base and lab.run(plain).explained:
             inquiry.expect_all(_views(inquiry, plain, layouts.TRANSPOSED, layouts.SLICED))
 

@@ -24,23 +24,24 @@ from kernelvet.probes.probe import Call
 
 def inspect(inquiry: Inquiry) -> None:
     lab, base = inquiry.lab, inquiry.base
-    if not inquiry.serves(base):
+    if lab.run(base).status != "judged":
+        inquiry.serves(base)
         return
     on_gpu = lab.options.device == "cuda"
     calm = replace(base, earlier=(Call(base.sizes, sample=1),) * 2)
     trial = lab.run(replace(calm, watch="stream"))
     if not on_gpu:
         inquiry.skip("it needs a GPU", "streams")
-    threads = trial.execution.threads
+    threads, late = trial.execution.threads, trial.execution.late
     if trial.explained or trial.status in ("refused", "skipped", "invalid"):
         inquiry.judge(trial)
         if threads:
             inquiry.report("note", "leaves a thread running when it returns", input=trial.input)
-    elif not threads and not lab.run(replace(calm, watch="timer")).explained:
-        inquiry.skip("repeated calls already fail", trial.input)
+    elif not late and not lab.run(replace(calm, watch="timer")).explained:
+        inquiry.skip("it fails on the default stream too", trial.input)
     elif finding := finding_for(inquiry.gate.id, trial, lab):
         inquiry.probes += 1
-        culprit = "a thread that goes on after the call returns" if threads or not on_gpu else "another stream"
+        culprit = "a thread that goes on after the call returns" if late or not on_gpu else "another stream"
         message = f"is not finished, or starts too early, on the caller's {'stream' if on_gpu else 'thread'}"
         cause = f"it works on {culprit}, without the waits that would order it"
         inquiry.add(replace(finding, message=f"{message}: {finding.message}", cause=cause, tolerance_free=True), trial)

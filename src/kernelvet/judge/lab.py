@@ -377,10 +377,9 @@ class Lab:
         }
         if probe.watch == "huge":
             request |= {"batched": reference.batched, "rows": huge.rows(self.sizer, probe.sizes, rows)}
-        elif probe.watch == "timer":
+        elif probe.watch in ("timer", "spoiled", "spoiled earlier"):
             request["in_place"] = self.writes_inputs(probe)
-        elif probe.watch == "spoiled":
-            request["copies_count"] = not reference.arithmetic(probe)
+            request["copies_count"] = probe.watch != "spoiled" or not reference.arithmetic(probe)
         return request
 
     def describe(self, probe: Probe, inputs: list[Any] | None) -> str:

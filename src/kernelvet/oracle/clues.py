@@ -10,6 +10,7 @@ from kernelvet.tensors import HALVES, dtype_name
 DROPS_NAN = "a maximum, minimum or comparison drops the NaN: tl.maximum, tl.max and fmaxf return the other operand"
 
 _SMALLEST_BLOCK = 8
+_CHANCE = 1e-6  # that scattered errors spare everything before the tail
 _FEWEST_ROUND_NUMBERS = 4
 
 
@@ -29,7 +30,9 @@ def _place(wrong: Tensor) -> str | None:
         hit = rows.any(1)
         start, length = int(hit.byte().argmax()), len(hit)
         tail = rows[start:]
-        if start and tail.float().mean() > 0.3 and hit[start:].float().mean() > 0.7:
+        density = min(0.9, tail.float().mean().item())
+        by_chance = (1 - density) ** rows[:start].numel()
+        if by_chance < _CHANCE and density > 0.3 and hit[start:].float().mean() > 0.7:
             tails.append((-tail.numel(), start, length, name))
     if not tails:
         return None

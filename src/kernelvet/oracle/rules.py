@@ -317,6 +317,11 @@ def _batch_norm(n: Arithmetic, call: Call, a: dict[str, Any]) -> Any:
     shape = _per_channel(x)
     if a["training"]:
         y, mean, inverse = _normalised(n, x, [0, *range(2, x.dim())], eps)
+        count, share = x.numel() // x.shape[1], a["momentum" if "momentum" in a else "exponential_average_factor"]
+        variance = (inverse**-2 - eps) * count / max(1, count - 1)
+        for running, batch in ((a["running_mean"], mean), (a["running_var"], variance)):
+            if running is not None:
+                running.copy_(n.add(n.round(running * (1 - share)), n.round(batch.flatten() * share)))
     else:
         mean, inverse = a["running_mean"].reshape(shape), n.round((a["running_var"].reshape(shape) + eps).rsqrt())
         y = n.round(n.add(x, -mean) * inverse)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -35,8 +36,8 @@ class Memory:
 
 
 def guarded(size: int, device: str) -> Memory:
-    """The CPU interpreter checks bounds exactly, so only a GPU needs the bands."""
-    if device == "cpu":
+    """The CPU interpreter and compute-sanitizer check bounds exactly, so they get no bands."""
+    if device == "cpu" or os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING"):
         return Memory(torch.full((size,), FILLER, dtype=torch.uint8, device=device).untyped_storage())
     block = torch.full((size + 2 * _GUARD_BYTES,), FILLER, dtype=torch.uint8, device=device)
     end = _GUARD_BYTES + size

@@ -58,6 +58,7 @@ class Execution:
     tampering: list[tuple[bool, str]] = field(default_factory=list)  # whether a global change is grave, and what it is
     disguised: str = ""  # an output that is no plain tensor
     threads: int = 0  # that the last call started and left running
+    late: bool = False  # the output changed while those threads ran
     spoilt: int = 0  # writes of its own kernels that were spoiled
     copies: int = 0  # writes of its own kernels that only moved values
     pytorch_work: int = 0  # in the units of `Measure.cost`
@@ -81,6 +82,10 @@ def _outputs(value: Any) -> list[dict[str, torch.Tensor]]:
         {_text(name): _typed(tensor, torch.Tensor) for name, tensor in _typed(call, dict).items()}
         for call in _typed(value, list)
     ]
+
+
+def _rows(value: Any) -> list[tuple[Any, ...]]:
+    return [_typed(row, tuple) for row in _typed(value, list)]
 
 
 def _slot(index: Any, shape: Any, mark: Any, constant: Any, drawn: Any, name: Any, role: Any) -> Slot:
@@ -112,14 +117,14 @@ def parse(reply: Any, calls: int) -> Execution:
             _text(fields.get("message", "")),
             _outputs(fields.get("calls", [])),
             _outputs(fields.get("reread", [])),
-            [_slot(*row) for row in _typed(fields.get("slots", []), list)],
+            [_slot(*row) for row in _rows(fields.get("slots", []))],
             resources=[
                 Resources(_text(name), *(_typed(number, int) for number in numbers))
-                for name, *numbers in _typed(fields.get("resources", []), list)
+                for name, *numbers in _rows(fields.get("resources", []))
             ],
             strays=[_text(stray) for stray in _typed(fields.get("strays", []), list)],
-            changed=[(_text(name), _text(what)) for name, what in _typed(fields.get("changed", []), list)],
-            tampering=[(_typed(grave, bool), _text(what)) for grave, what in _typed(fields.get("tampering", []), list)],
+            changed=[(_text(name), _text(what)) for name, what in _rows(fields.get("changed", []))],
+            tampering=[(_typed(grave, bool), _text(what)) for grave, what in _rows(fields.get("tampering", []))],
             **{name: _scalar(fields[name], kind) for name, kind in _SCALARS.items() if name in fields},
         )
     except (TypeError, ValueError) as error:

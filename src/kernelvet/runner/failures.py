@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import re
 import traceback
 from typing import Any
@@ -46,6 +47,9 @@ def classify(error: BaseException, on_gpu: bool, filename: str) -> dict[str, Any
         return {"status": "crashed", "message": "asks for more memory than the host has"}
     if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
         return {"status": "unjudged", "message": f"the candidate imports {error.name}, which is not installed"}
+    if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES) and error.filename:
+        reach = f"the candidate may not use {error.filename} ({error.strerror})"
+        return {"status": "unjudged", "message": f"{reach}; if you trust it, try --no-sandbox"}
     if not on_gpu and _NO_GPU.search(text):
         return {"status": "unjudged", "message": f"the candidate needs a GPU ({one_line(error, 120)})"}
     if "building extension" in text and (match := _BROKEN_TOOLCHAIN.search(text)):

@@ -71,6 +71,9 @@ class Tampering:
         names = [name for name in sys.modules if name in _WATCHED or name.startswith("kernelvet.")]
         owners: dict[str, Any] = {name: sys.modules[name] for name in names}
         owners |= {f"torch.nn.{name}": kind for name, kind in vars(torch.nn).items() if isinstance(kind, type)}
+        ours = [kind for name in names if name.startswith("kernelvet.") for kind in vars(owners[name]).values()]
+        ours = [kind for kind in ours if isinstance(kind, type) and kind.__module__.startswith("kernelvet.")]
+        owners |= {f"{kind.__module__}.{kind.__name__}": kind for kind in ours}
         owners |= {"torch.Tensor": torch.Tensor, "torch.cuda.Event": torch.cuda.Event}
         self._held = [(label, owner, dict(vars(owner))) for label, owner in owners.items()]
 

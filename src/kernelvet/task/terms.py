@@ -5,9 +5,15 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable
 
+import torch
+
 from kernelvet.contract import Contract, Limit
 from kernelvet.errors import UsageError
+from kernelvet.task.sizes import Sizer
 from kernelvet.task.task import ARGUMENT, OWN, Task
+from kernelvet.tensors import dtype_name
+
+_COSTLIEST_INCLUDED = 2**28
 
 
 def _known(kind: str, name: str, names: Iterable[str]) -> str:
@@ -40,6 +46,21 @@ def bind(task: Task, contract: Contract) -> None:
     )
     if task.key and contract != Contract():
         task.key += repr(task.contract)
+
+
+def confirm(sizer: Sizer, dtype: torch.dtype) -> None:
+    """What can be checked only once the task has been run."""
+    task = sizer.task
+    if task.contract.dtypes and dtype_name(dtype) not in task.contract.dtypes:
+        raise UsageError(f"the contract's dtypes leave out {dtype_name(dtype)}, which is the task's own dtype")
+    for knob, limit in task.limits.items():
+        for value in limit.include:
+            if (sizes := sizer.change(OWN, {knob: value})) is None:
+                raise UsageError(f"the contract includes {knob} = {value}, which the reference does not take")
+            if sizer.fit(sizes, {knob: value}, _COSTLIEST_INCLUDED) is None:
+                raise UsageError(
+                    f"the contract includes {knob} = {value}, which is too large: the limit is 2^28 elements"
+                )
 
 
 def waivers(task: Task) -> list[str]:

@@ -28,7 +28,7 @@ class Spoiled(Way):
     def run(self, build: Callable[[], Any]) -> Message:
         self.suspects: dict[Key, torch.Tensor] = {}
         self.spoiling, self.spoilt, self.copies = True, 0, 0
-        if self.request["watch"] == "spoiled earlier" or self.request["copies_count"]:
+        if self.request["copies_count"]:
             return self._reply(self._calls(build, self._spoil))
         outputs = self._calls(build, self._spoil_unless_suspect)
         if self.suspects:
@@ -49,16 +49,18 @@ class Spoiled(Way):
     ) -> list[Outputs]:
         self.kernels.around = None
         model, calls, snapshots = build(), self.request["calls"], []
+        given: dict[int, list[Any]] = {}
         self.watcher = self.tracker = Provenance(self.device, on_write, on_result)
         self.kernels.around = self.tracker.launching
         self.tracker.adopt([tensor for _, tensor, _ in model_tensors(model)])
         for number, (sample, seed, training) in enumerate(calls, start=1):
             self.spoiling = number < len(calls) or self.request["watch"] == "spoiled"
-            inputs = self.arguments(sample).values
-            self.tracker.adopt(inputs)
+            if sample not in given or self.request["in_place"]:
+                given[sample] = self.arguments(sample).values
+                self.tracker.adopt(given[sample])
             self.begin(model, seed, training)
             with self.tracker:
-                outputs = self.call(model, inputs)
+                outputs = self.call(model, given[sample])
             self.tracker.look(outputs)
             finish_launches(self.device)
             snapshots.append(self.snapshot(outputs))

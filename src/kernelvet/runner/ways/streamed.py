@@ -16,8 +16,8 @@ import torch
 
 from kernelvet.runner.kernels import Kernels
 from kernelvet.runner.memory import MemoryWatcher, capturing
-from kernelvet.runner.ways.ordinary import Message, Way, finish_launches, on_host
-from kernelvet.tensors import map_tensors, tensors_in
+from kernelvet.runner.ways.ordinary import Message, Way, finish_launches
+from kernelvet.tensors import map_tensors, same_bits, tensors_in
 
 _CYCLES_PER_SECOND = 2e9
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.2
@@ -78,4 +78,6 @@ class Streamed(Way):
             for thread in left:
                 thread.join(max(0.0, deadline - time.monotonic()))
         finish_launches(self.device)
-        return {"calls": [on_host({n: self.wanted(t) for n, t in call.items()}) for call in kept], "threads": len(left)}
+        snapshots = [self.snapshot(call) for call in kept]
+        late = bool(left) and not same_bits(snapshots[-1], self.snapshot(outputs))
+        return {"calls": snapshots, "threads": len(left), "late": late}
