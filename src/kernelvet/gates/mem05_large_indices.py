@@ -53,6 +53,9 @@ def _judge(inquiry: Inquiry, short: Trial, total: int) -> None:
     lab = inquiry.lab
     trial = lab.run(replace(short.probe, watch="huge"))
     trial = replace(trial, input=f"{short.input}; repeated to a batch of {total:,}")
+    if (mismatch := trial.comparison.mismatch) and mismatch.index:
+        index = (huge.rows(lab.sizer, trial.probe.sizes, None)[1][mismatch.index[0] % huge.PERIOD], *mismatch.index[1:])
+        trial = replace(trial, comparison=replace(trial.comparison, mismatch=replace(mismatch, index=index)))
     finding = finding_for(inquiry.gate.id, trial, lab)
     if trial.status == "crashed" and "driver error" not in trial.reason:  # It was slow, or its host memory grew.
         inquiry.skip(trial.reason, trial.input)

@@ -70,11 +70,10 @@ class Arguments:
 
         self.values: list[Any] = map_tensors(place, values)
 
-    def overwrite(self, originals: Sequence[torch.Tensor]) -> None:
+    def overwrite(self, spans: Sequence[torch.Tensor]) -> None:
         """Other values at the same addresses."""
-        for placed, original in zip(self._placed, originals):
-            placed.window.copy_(span(original))
-            placed.original = original
+        for placed, values in zip(self._placed, spans):
+            placed.window.copy_(values)
 
     def changes(self) -> list[tuple[str, str]]:
         found = []

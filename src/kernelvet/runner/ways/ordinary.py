@@ -11,7 +11,7 @@ from kernelvet import calling
 from kernelvet.runner.arguments import Arguments, Memory, difference, guarded
 from kernelvet.runner.kernels import Kernels
 from kernelvet.runner.memory import MemoryWatcher
-from kernelvet.tensors import FILLER, seed_all
+from kernelvet.tensors import FILLER, seed_all, span, tensors_in
 
 Message = dict[str, Any]
 Outputs = dict[str, torch.Tensor]
@@ -70,6 +70,10 @@ class Way:
     def arguments(self, sample: int) -> Arguments:
         request = self.request
         return Arguments(request["inputs"][sample], request["names"], self.allocate, request.get("offsets", ()))
+
+    def staged(self) -> list[list[torch.Tensor]]:
+        """Each sample's memory, on the device, for `Arguments.overwrite`."""
+        return [[span(tensor).to(self.device) for tensor in tensors_in(inputs)] for inputs in self.request["inputs"]]
 
     def begin(self, model: Any, seed: int, training: bool | None) -> None:
         if training is not None and isinstance(model, torch.nn.Module):

@@ -17,7 +17,7 @@ import torch
 from kernelvet.runner.kernels import Kernels
 from kernelvet.runner.memory import MemoryWatcher, capturing
 from kernelvet.runner.ways.ordinary import Message, Way, finish_launches
-from kernelvet.tensors import map_tensors, same_bits, tensors_in
+from kernelvet.tensors import same_bits
 
 _CYCLES_PER_SECOND = 2e9
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.2
@@ -56,7 +56,7 @@ class Streamed(Way):
 
     def run(self, build: Callable[[], Any]) -> Message:
         model, calls = build(), self.request["calls"]
-        samples = [tensors_in(map_tensors(lambda t: t.to(self.device), inputs)) for inputs in self.request["inputs"]]
+        samples = self.staged()
         arguments, kept = self.arguments(calls[0][0]), []
         self.kernels.around = self._launching
         for sample, seed, training in calls:

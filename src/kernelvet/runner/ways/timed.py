@@ -8,13 +8,12 @@ from typing import Any
 import torch
 
 from kernelvet.runner.ways.ordinary import Message, Way, finish_launches, on_host
-from kernelvet.tensors import map_tensors, tensors_in
 
 
 class Timed(Way):
     def run(self, build: Callable[[], Any]) -> Message:
         model, calls = build(), self.request["calls"]
-        samples = [tensors_in(map_tensors(lambda t: t.to(self.device), inputs)) for inputs in self.request["inputs"]]
+        samples = self.staged()
         held = calls[0][0]
         arguments, kept = self.arguments(held), []
         for sample, seed, training in calls:
