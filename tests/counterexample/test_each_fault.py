@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from support import CASES, candidate, kernel, task
 
+from kernelvet.counterexample import storage
+
 DOUBLE = task("2 * x")
 RIGHT = candidate("2 * x")
 
@@ -27,6 +29,7 @@ TUNED = kernel("tl.where(BLOCK > 32, {}, 2) * x").replace(", BLOCK=256", "").rep
 TUNED = TUNED.replace(
     "@triton.jit", "@triton.autotune([triton.Config({{'BLOCK': b}}) for b in (32, 64)], [])\n@triton.jit"
 )
+DROPOUT = "F.dropout(x, 0.5, self.training)"
 RAW = "x = x.contiguous()"
 STORE = "mask=at < n)\n\n"
 
@@ -76,10 +79,26 @@ FAULTS = {
     ),
     "eval after training": (
         "CMP-04",
-        task(CENTRED.format("self.mean.lerp_(x.mean(), 0.5)"), **RUNNING),
+        task(CENTRED.format("self.mean.lerp_(x.mean() + 4, 0.5)"), **RUNNING),
         candidate(CENTRED.format("pass"), **RUNNING),
-        candidate(CENTRED.format("self.mean.lerp_(x.mean(), 0.5)"), **RUNNING),
+        candidate(CENTRED.format("self.mean.lerp_(x.mean() + 4, 0.5)"), **RUNNING),
         "eval mode; call 2 of one model",
+    ),
+    "half": (
+        "PRC-01",
+        task("self.linear(x)", **FOLDED),
+        candidate("self.linear(x) + (x.element_size() == 2)", **FOLDED),
+        candidate("self.linear(x)", **FOLDED),
+        "x: float16[1, 1]",
+    ),
+    "dropout": ("CMP-01", task(DROPOUT), candidate(f"{DROPOUT}.abs()"), candidate(DROPOUT), "got 1, expected -1"),
+    "expanded": ("MEM-04", DOUBLE, candidate("2 * x + (x.stride(0) == 0)"), RIGHT, "expanded from its first"),
+    "changes upstream": (
+        "MEM-01",
+        task("x * x"),
+        candidate("Square.apply(x)", top=SQUARE.format("grad.mul_(2) / 2")),
+        candidate("Square.apply(x)", top=SQUARE.format("grad")),
+        "changes the upstream gradient of output",
     ),
     "autotune": ("CMP-01", DOUBLE, TUNED.format(3), TUNED.format(2), "autotune config 1"),
     "strides": ("MEM-04", DOUBLE, kernel("2 * x").replace(RAW, "pass"), kernel("2 * x"), "first half of a wider"),
@@ -101,6 +120,19 @@ def test_fault(name, saved, replay, script):
     assert status == 1, output
     status, output = script(finding.saved, mended)
     assert status == 0, output
+
+
+def test_a_sample_of_the_batch(saved, script):
+    reference = task("x.cumsum(1)", sizes="rows, cols = 2048, 2100")
+    finding = saved(reference, candidate("x.cumsum(1) + (torch.arange(len(x)) == 2047)[:, None]"), "CMP-01", shrink=0)
+    assert storage.read(Path(finding.saved)).fault.rows[-1] == 2047
+    assert (script(finding.saved)[0], script(finding.saved, candidate("x.cumsum(1)"))[0]) == (1, 0)
+
+
+def test_a_hang_is_saved_as_it_is(saved, replay):
+    finding = saved(DOUBLE, candidate("while x.isnan().sum() == 2: pass\nreturn 2 * x"), "EXC-01", timeout=2)
+    assert finding.smallest.startswith("not shrunk")
+    assert (replay(finding.saved)[0], replay(finding.saved, fixed=RIGHT)[0]) == (1, 0)
 
 
 def test_script_prints_three_results(saved, script):
