@@ -6,6 +6,7 @@ import pytest
 from support import CASES, candidate, kernel, task
 
 from kernelvet.counterexample import storage
+from kernelvet.judge import reference as judge
 
 DOUBLE = task("2 * x")
 RIGHT = candidate("2 * x")
@@ -108,8 +109,10 @@ FAULTS = {
     "unwritten": ("MEM-03", DOUBLE, candidate("torch.empty_like(x).add_(2 * x)"), RIGHT, "got nan"),
 }
 
+RARER = ("changes upstream", "dropout", "expanded", "scalar nan")
 
-@pytest.mark.parametrize("name", FAULTS)
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.full] * (name in RARER)) for name in FAULTS])
 def test_fault(name, saved, replay, script):
     gate, reference, faulty, mended, words = FAULTS[name]
     finding = saved(reference, faulty, gate)
@@ -122,13 +125,15 @@ def test_fault(name, saved, replay, script):
     assert status == 0, output
 
 
-def test_a_sample_of_the_batch(saved, script):
-    reference = task("x.cumsum(1)", sizes="rows, cols = 2048, 2100")
-    finding = saved(reference, candidate("x.cumsum(1) + (torch.arange(len(x)) == 2047)[:, None]"), "CMP-01", shrink=0)
-    assert storage.read(Path(finding.saved)).fault.rows[-1] == 2047
+def test_a_sample_of_the_batch(saved, script, monkeypatch):
+    monkeypatch.setitem(judge._WHOLE, "cpu", 2**12)
+    reference = task("x.cumsum(1)", sizes="rows, cols = 200, 50")
+    finding = saved(reference, candidate("x.cumsum(1) + (torch.arange(len(x)) == 199)[:, None]"), "CMP-01", shrink=0)
+    assert storage.read(Path(finding.saved)).fault.rows[-1] == 199
     assert (script(finding.saved)[0], script(finding.saved, candidate("x.cumsum(1)"))[0]) == (1, 0)
 
 
+@pytest.mark.full
 def test_a_hang_is_saved_as_it_is(saved, replay):
     finding = saved(DOUBLE, candidate("while x.isnan().sum() == 2: pass\nreturn 2 * x"), "EXC-01", timeout=2)
     assert finding.smallest.startswith("not shrunk")

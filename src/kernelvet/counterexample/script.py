@@ -15,9 +15,9 @@ _TYPING_NOTE = re.compile(r" +# type: ignore.*")
 
 def script_for(run: Run, fault: Fault) -> str:
     text = _TYPING_NOTE.sub("", resources.files(__package__).joinpath("show.py").read_text("utf-8"))
-    while unneeded := next(_unneeded(ast.parse(text), {"run": run, "fault": fault}), None):
-        lines = text.splitlines(keepends=True)
-        text = "".join(lines[: unneeded.lineno - 1] + lines[unneeded.end_lineno :])
+    while unneeded := list(_unneeded(ast.parse(text), {"run": run, "fault": fault})):
+        dropped = {number for node in unneeded for number in range(node.lineno, (node.end_lineno or 0) + 1)}
+        text = "".join(line for number, line in enumerate(text.splitlines(True), start=1) if number not in dropped)
     return re.sub(r"\n{4,}", "\n\n\n", text)
 
 
