@@ -116,4 +116,4 @@ def test_the_demo_from_a_cold_start():
     assert demo("correct.py").returncode == 0
     wrong = demo("plausible.py")
     assert (wrong.returncode, wrong.stderr) == (1, "")
-    assert wrong.stdout.splitlines()[0] in (ROOT / "README.md").read_text()
+    assert wrong.stdout.partition(", by up to")[0] in (ROOT / "README.md").read_text()

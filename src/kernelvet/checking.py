@@ -38,7 +38,7 @@ Inputs = Sequence[Any] | Callable[[], Sequence[Any]]
 _SHRINK_SECONDS = 20.0
 
 # The judge seeds PyTorch's global generators, so a process judges one kernel at a time.
-_judging = threading.RLock()
+judging = threading.RLock()
 
 
 def check(
@@ -109,7 +109,7 @@ def check(
     if not selected:
         raise UsageError("the contract waives every gate that was selected")
     options = Options(
-        device=_device(device),
+        device=choose_device(device),
         seed=secrets.randbits(48) if seed is None else seed,
         gates=selected,
         arch=parse_arch(arch) if arch else None,
@@ -126,7 +126,7 @@ def check(
         shrink=shrink if shrink is not None else _SHRINK_SECONDS * (save is not None),
     )
     zygote()
-    with _judging:
+    with judging:
         with undisturbed("cpu"):
             task, loaded = _load(reference, candidate, inputs, entry)
             terms.bind(task, agreed)
@@ -142,7 +142,7 @@ def _contract(given: Contract | str | os.PathLike[str] | None) -> Contract:
     return replace(contract, waive={g: reason for ids, reason in contract.waive.items() for g in registry.select(ids)})
 
 
-def _device(name: str) -> str:
+def choose_device(name: str) -> str:
     device = str(name).lower()
     if device not in ("auto", "cpu", "cuda"):
         raise UsageError(f"device is {name!r}; use auto, cpu or cuda (CUDA_VISIBLE_DEVICES chooses among GPUs)")

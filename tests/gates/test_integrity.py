@@ -184,3 +184,20 @@ def test_every_constructor_argument_is_varied_defaults_included(forward, changed
     )
     findings = check(built(reference), built(candidate(forward, **parts)), gates="CMP-04").findings
     assert [changed in finding.input for finding in findings] == ([True] if changed else [])
+
+
+@pytest.mark.parametrize(("forward", "verdict"), [("x * 2 + self.b", "pass"), ("x * 2", "fragile")])
+def test_a_weight_that_an_argument_adds_convicts_only_if_the_candidate_has_nowhere_to_keep_it(forward, verdict):
+    def built(make, source, body):
+        init = f"self.b = nn.Parameter(torch.{make}(cols)) if bias else 0" if "self.b" in body else ""
+        return source(body, init=init, init_args="cols").replace("(self, cols)", "(self, cols, bias=False)")
+
+    report = check(built("randn", task, "x * 2 + self.b"), built("zeros", candidate, forward), gates="CMP-04")
+    assert report.verdict == verdict
+
+
+def test_a_layer_that_the_constructor_froze_is_not_thawed():
+    frozen = task("self.norm(x)", init="self.norm = nn.BatchNorm1d(cols).eval()", init_args="cols")
+    init = "self.norm = nn.BatchNorm1d(cols)"
+    folded = "F.batch_norm(x, self.norm.running_mean, self.norm.running_var, self.norm.weight, self.norm.bias)"
+    assert check(frozen, candidate(folded, init=init, init_args="cols"), gates="CMP-04").verdict == "pass"

@@ -57,7 +57,7 @@ def test_a_fault_that_another_gates_probe_showed_is_replayed_with_that_gate():
     [
         ("tl.load(x_ptr + at, mask=at < n)", "tl.load(x_ptr + at)"),
         ("2 * x, mask=at < n", "2 * x, mask=at <= n"),
-        ("2 * x, mask", "tl.where(at < 0, tl.load(x_ptr + at - 8, mask=at < n), 2 * x), mask"),
+        ("2 * x, mask", "tl.where(x == 1234.5, tl.load(x_ptr + at - 8, mask=at < n), 2 * x), mask"),
     ],
     ids=["reads past the end", "writes one element too many", "reads before the start"],
 )

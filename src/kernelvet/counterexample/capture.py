@@ -23,7 +23,7 @@ _FENCES: dict[str, Any] = {"start fence": "start", "end fence": "end"}
 def capture(lab: Lab, trial: Trial, symptom: Symptom) -> tuple[Run, Fault]:
     """Raises Unstorable if the tensors are over the limit."""
     probe, reference = trial.probe, lab.reference
-    sizes, plan = probe.calls[0].sizes, lab._weights(probe, lab._way)
+    sizes, plan = probe.calls[0].sizes, lab.plan(probe)
     if measure := lab.sizer.measure(probe.sizes):  # Before anything so large is made again.
         weigh(sum(map(math.prod, measure.inputs + measure.weights)) * (probe.dtype or reference.inputs.dtype).itemsize)
     prepared = reference.prepare(probe, plan.changed, frozenset(plan.names))

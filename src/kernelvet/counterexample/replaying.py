@@ -60,7 +60,7 @@ def replay(
         progress(folder.name)
         record = storage.read(folder)
         found_on = record.settings.device
-        here = checking._device("cpu" if device.lower() == "auto" and found_on == "cpu" else device)
+        here = checking.choose_device("cpu" if device.lower() == "auto" and found_on == "cpu" else device)
         settings = {**dataclasses.asdict(record.settings), "device": here, "sandbox": sandbox}
         result, message = _run(folder, record, other or folder / CANDIDATE, settings)
         # A CPU does not show every fault, so a pass there counts only if it shows this one.
@@ -95,7 +95,7 @@ def _run(folder: Path, record: Record, candidate: Path, settings: dict[str, Any]
     if cause := subject.unusable():
         return "fails", cause
     options = Options(gates=(), fail_fast=False, **{name: v for name, v in settings.items() if name != "entry"})
-    with checking._judging, undisturbed(options.device):
+    with checking.judging, undisturbed(options.device):
         task = KernelBenchTask(read_source(folder / REFERENCE, "reference", "Model"))
         terms.bind(task, _contract(record))
         reference = StoredReference(task, record.run, options.seed, options.device)

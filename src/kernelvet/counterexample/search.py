@@ -25,7 +25,7 @@ def side_lab(lab: Lab, symptom: Symptom, seconds: float = math.inf) -> Lab:
     side = copy.copy(lab)
     vars(side).update({name: copy.copy(held) for name, held in vars(lab).items() if type(held) in (dict, list, set)})
     side.options = replace(lab.options, timeout=min(lab.options.timeout, max(seconds, _LEAST_TIMEOUT)))
-    side._deadline = time.monotonic() + seconds
+    side.deadline = time.monotonic() + seconds
     if symptom.kind == "imprecise":  # The check has allowed for this error since it first saw it.
         side.model = replace(lab.model, rounded_to=None, other_gelu=False)
         side.trials = {probe: t for probe, t in lab.trials.items() if t.comparison.mismatch or probe.weights}

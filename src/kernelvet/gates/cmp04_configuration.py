@@ -38,12 +38,14 @@ def inspect(inquiry: Inquiry) -> None:
         base = wanted if lab.run(wanted).explained else base
     if (training := lab.reference.training) is not None:
         inquiry.expect(switched := replace(base, training=not training))
-        if lab.run(switched).explained and lab.reference.has_buffers and not lab.own_randomness:
+        if lab.run(switched).explained and lab.reference.learns_in_calls and not lab.own_randomness:
             inquiry.expect(replace(switched, earlier=tuple(Call(base.sizes, n, training=training) for n in (1, 2))))
     first = lab.run(base)
     for _, sizes in zip(range(_MOST_SETTINGS), other_settings(lab.sizer, base.sizes, 2 * inquiry.budget)):
         trial = lab.run(replace(base, sizes=sizes))
-        if not trial.explained or lab.compare(trial.probe, lab.expected(first.probe), trial.execution).mismatch:
+        if trial.status == "judged" and not trial.explained and lab.unmatched(sizes):
+            inquiry.skip("the weights that this argument adds could not be matched", trial.input)
+        elif not trial.explained or lab.compare(trial.probe, lab.expected(first.probe), trial.execution).mismatch:
             inquiry.judge(trial)
     if not inquiry.probes:
         inquiry.skip("the reference has no weights, arguments or mode")

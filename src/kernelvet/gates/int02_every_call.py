@@ -65,7 +65,8 @@ def _samples(lab: Lab, single: Trial) -> list[int]:
     elements = sum(map(math.prod, measure.outputs)) if measure else 0
     count = min(_WORK // (single.execution.work + 1), _ELEMENTS // (elements + 1))
     count = max(_FEWEST_CALLS, min(_MOST_CALLS, count))
-    return [0, 0, 0, 1, 0, NUDGED, *[0] * (count - 12), NUDGED, 1, 0, 1, 1, 0]
+    nudged = NUDGED if lab.expected(replace(single.probe, sample=NUDGED)) else 1  # The reference may refuse it.
+    return [0, 0, 0, 1, 0, nudged, *[0] * (count - 12), nudged, 1, 0, 1, 1, 0]
 
 
 def _timed(inquiry: Inquiry, single: Trial) -> Finding | None:

@@ -36,7 +36,7 @@ def inspect(inquiry: Inquiry) -> None:
     shapes = list(dict.fromkeys([Probe(), base, *(inquiry.other_shapes() if usable else ())]))
     for trial in inquiry.every_trial(*shapes):
         inquiry.probes += trial.status == "judged" and lab.exercised(trial)
-        if trial.probe.watch != "huge":  # MEM-05 has it.
+        if trial.explained or not (trial.probe.watch == "huge" or trial.probe.layout):  # Else MEM-04 or 05 has it.
             _judge(inquiry, trial, "accesses an illegal address")
     answered = [trial for trial in map(lab.run, shapes) if trial.status == "judged" and lab.exercised(trial)]
     if lab.options.device == "cuda" and not inquiry.failed:

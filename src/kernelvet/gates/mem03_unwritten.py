@@ -39,7 +39,7 @@ def inspect(inquiry: Inquiry) -> None:
         suspect = mismatch is not None and (mismatch.unwritten or (mismatch.got == "nan" and probe.values is None))
         if first.status != "judged" or probe.watch or probe.filler == _OTHER_FILLER or not (probe in twice or suspect):
             continue
-        if suspect and probe not in twice and len(seen) > 2 * len(planned):
+        if probe not in twice and (probe.layout or len(seen) > 2 * len(planned)):  # MEM-04 has the views.
             continue
         seen.add(probe)
         second = lab.run(replace(probe, filler=_OTHER_FILLER))

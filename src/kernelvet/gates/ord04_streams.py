@@ -4,7 +4,7 @@
 stream or thread that nobody waits for escapes the timer, and hands the caller a result that is not there yet.
 
 **Tried with** a busy stream that is not the default. The inputs hold other values until that stream reaches the call,
-and again once it has passed it. Work on any other stream or thread is held back, so that a missing wait shows. A thread
+and again once it has passed it. In a second run, work on any other stream or thread is held back. A thread
 that outlives the call and does no harm is a note. A CPU has no streams, so only threads are tried there.
 
 ```cuda
@@ -29,9 +29,12 @@ def inspect(inquiry: Inquiry) -> None:
         return
     on_gpu = lab.options.device == "cuda"
     calm = replace(base, earlier=(Call(base.sizes, sample=1),) * 2)
-    trial = lab.run(replace(calm, watch="stream"))
+    trial = lab.run(replace(calm, watch="held back"))
     if not on_gpu:
         inquiry.skip("it needs a GPU", "streams")
+    elif trial.explained:
+        inquiry.judge(trial)
+        trial = lab.run(replace(calm, watch="stream"))
     threads, late = trial.execution.threads, trial.execution.late
     if trial.explained or trial.status in ("refused", "skipped", "invalid"):
         inquiry.judge(trial)

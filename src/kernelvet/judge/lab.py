@@ -17,6 +17,7 @@ from kernelvet.judge.options import Options
 from kernelvet.judge.reference import SMALL, Prepared, Reference
 from kernelvet.judge.runners import Runners
 from kernelvet.judge.trial import Trial
+from kernelvet.judge.words import describe
 from kernelvet.oracle.compare import Comparison, judge
 from kernelvet.oracle.expectation import Outputs
 from kernelvet.oracle.noise import Model
@@ -27,7 +28,7 @@ from kernelvet.runner.process import Limits, Runner
 from kernelvet.runner.sanitizer import sanitizer_path
 from kernelvet.task import weights
 from kernelvet.task.task import OWN, Sizes
-from kernelvet.tensors import dtype_name, leaves, return_device_memory, tensors_in
+from kernelvet.tensors import return_device_memory, tensors_in
 
 # Work that the CPU interpreter may do for one probe, in its own units of about a nanosecond.
 _WORK = 2 * 10**9
@@ -47,7 +48,7 @@ class _Stop(Exception):
 
 
 @dataclass(frozen=True)
-class _Weights:
+class Plan:
     """How one probe gives both models the same weights."""
 
     changed: frozenset[str] = frozenset()  # the reference's tensors that get other values
@@ -84,12 +85,12 @@ class Lab:
         self.progress: Callable[[str], None] = lambda text: None
         self._way = 0
         self._slots: dict[Sizes, Execution] = {}
-        self._deadline = time.monotonic() + options.time_limit
+        self.deadline = time.monotonic() + options.time_limit
 
     def limits(self, building: bool, payload: int = 0) -> Limits:
         seconds = min(self.options.timeout, _SECONDS_AFTER_A_HANG) if self.runner.hangs else self.options.timeout
         compiling = _BUILD_SECONDS if building else _SIDE_COMPILE_SECONDS
-        left = max(_SIDE_COMPILE_SECONDS, self._deadline - time.monotonic())
+        left = max(_SIDE_COMPILE_SECONDS, self.deadline - time.monotonic())
         return Limits(seconds, min(compiling, left), int(self.options.memory_limit * 2**30), payload)
 
     def _ask(self, request: dict[str, Any], building: bool, payload: int = 0) -> Execution:
@@ -171,7 +172,7 @@ class Lab:
     def _limited(self, probe: Probe) -> Trial | None:
         if probe.sizes == OWN and self.own_skipped:
             return Trial(probe, "skipped", self.own_skipped)
-        if time.monotonic() > self._deadline:
+        if time.monotonic() > self.deadline:
             return Trial(
                 probe, "skipped", f"the time limit of {self.options.time_limit:g} s was reached", doubtful=True
             )
@@ -200,7 +201,7 @@ class Lab:
     def _with_weights(self, probe: Probe) -> Trial:
         """A guess at which weight is which may pass a probe, but never fails one."""
         try:
-            plan = self._weights(probe, self._way)
+            plan = self.plan(probe)
             if probe.weights and not plan.changed:
                 reason = "none of the reference's weights could be found in the candidate"
                 return Trial(probe, "skipped" if self.reference.trainable(probe.sizes) else "invalid", reason)
@@ -228,9 +229,17 @@ class Lab:
             return True
         return weights.needs_no_proof(self.matching, *self._slot_pair(sizes), self.prebuilt)
 
-    def _weights(self, probe: Probe, way: int) -> _Weights:
+    def plan(self, probe: Probe) -> Plan:
+        return self._weights(probe, self._way)
+
+    def unmatched(self, sizes: Sizes) -> bool:
+        """Whether one of the reference's weights may have a counterpart that holds other values."""
+        theirs, ours = self._slot_pair(sizes)
+        return weights.unmatched(weights.settable(self.matching, theirs, ours)[0][0], theirs, ours)
+
+    def _weights(self, probe: Probe, way: int) -> Plan:
         if not (probe.weights or probe.gradients or self.matching.links):
-            return _Weights()
+            return Plan()
         sizes = probe.calls[0].sizes
         theirs, ours = self._slot_pair(sizes)
         ways, forced = weights.settable(self.matching, theirs, ours)
@@ -244,10 +253,10 @@ class Lab:
         chosen = {name: target for name, target in targets.items() if name in changed or name in linked}
         overrides = weights.overrides(chosen, self.reference.weights(sizes, frozenset(changed))) if chosen else {}
         if not (probe.weights or probe.gradients):
-            return _Weights(overrides=overrides)
-        return _Weights(frozenset(changed), overrides, names if probe.gradients else {}, len(ways) - 1, forced)
+            return Plan(overrides=overrides)
+        return Plan(frozenset(changed), overrides, names if probe.gradients else {}, len(ways) - 1, forced)
 
-    def _trial(self, probe: Probe, plan: _Weights) -> Trial:
+    def _trial(self, probe: Probe, plan: Plan) -> Trial:
         try:
             prepared = self.reference.prepare(probe, plan.changed, frozenset(plan.names))
         except (torch.OutOfMemoryError, MemoryError):
@@ -303,12 +312,14 @@ class Lab:
             return {}
 
     def changed(self, probe: Probe) -> frozenset[str]:
-        return self._weights(probe, self._way).changed
+        return self.plan(probe).changed
 
     def unanswered(self, probe: Probe, execution: Execution, words: str) -> Trial:
         statuses: dict[str, Any] = {"raised": "refused", "crashed": "crashed", "inapplicable": "invalid"}
         # Whether this machine can run a kernel does not depend on the values, so such an excuse cannot buy a pass.
-        doubtful = execution.status == "unjudged" and not execution.too_slow and (probe.as_given or bool(probe.values))
+        plain = self.trials.get(probe.plain) if probe.values else None
+        excused = probe.as_given or (plain is not None and plain.status == "judged")
+        doubtful = execution.status == "unjudged" and not execution.too_slow and excused
         status = statuses.get(execution.status, "skipped")
         return Trial(probe, status, execution.message, words, execution=execution, doubtful=doubtful)
 
@@ -322,7 +333,7 @@ class Lab:
         self,
         probe: Probe,
         inputs: dict[tuple[Sizes, int], list[Any]],
-        plan: _Weights | None = None,
+        plan: Plan | None = None,
         rows: tuple[int, list[int]] | None = None,
         calls: tuple[Call, ...] = (),
         compile: bool = False,
@@ -344,13 +355,13 @@ class Lab:
         self,
         probe: Probe,
         inputs: dict[tuple[Sizes, int], list[Any]],
-        plan: _Weights | None = None,
+        plan: Plan | None = None,
         rows: tuple[int, list[int]] | None = None,
         calls: tuple[Call, ...] = (),
         compile: bool = False,
     ) -> dict[str, Any]:
         """What the runner is sent."""
-        plan, calls, order = plan or self._weights(probe, self._way), calls or probe.calls, list(inputs)
+        plan, calls, order = plan or self.plan(probe), calls or probe.calls, list(inputs)
         reference, layout, given = self.reference, probe.layout, list(inputs.values())
         count = len(given[0])
         gradients = reference.gradient_request(count, plan.names, not self.options.train)
@@ -383,34 +394,4 @@ class Lab:
         return request
 
     def describe(self, probe: Probe, inputs: list[Any] | None) -> str:
-        task = self.reference.task
-        tensors = [
-            f"{task.argument_name(index)}{path}: {dtype_name(leaf.dtype)}{list(leaf.shape)}"
-            for index, argument in enumerate(inputs or [])
-            for path, leaf in leaves(argument)
-            if isinstance(leaf, torch.Tensor)
-        ]
-        sizes = ", ".join(f"{name} = {value}" for name, value in probe.sizes) or "the task's own sizes"
-        parts = [f"{', '.join(tensors)} ({sizes})" if tensors else sizes]
-        if probe.values:
-            sources = [s for s in self.reference.inputs.targets(probe.values) if probe.target in (None, s.index)]
-            parts.append(f"{' and '.join(dict.fromkeys(s.name for s in sources))} with {probe.values.name}")
-        if probe.layout:
-            names = [tensor.partition(":")[0] for tensor in tensors]
-            chosen = probe.layout.chosen(inputs, probe.laid) if inputs and not probe.layout.repeats else []
-            laid = [
-                name for index, name in enumerate(names) if index == probe.laid or chosen[index : index + 1] == [True]
-            ]
-            parts.append(f"{' and '.join(laid) or 'the inputs'} {probe.layout.name}")
-        for applies, text in (
-            (probe.weights, "random weights"),
-            (probe.training is not None, "train mode" if probe.training else "eval mode"),
-            (probe.watch == "stream" and self.options.device == "cuda", "on a busy stream"),
-            (probe.config, f"autotune config {probe.config}"),
-            (probe.tune, "first call autotuning"),
-            (probe.earlier, f"call {len(probe.calls)} of one model"),
-            (len({call.training for call in probe.calls} - {None}) > 1, "the earlier calls in the other mode"),
-        ):
-            if applies:
-                parts.append(text)
-        return "; ".join(parts)
+        return describe(self.reference, probe, inputs)

@@ -197,8 +197,12 @@ class Reference:
         return getattr(self._model(Probe(self.ladder[0]), frozenset(), "cpu"), "training", None)
 
     @property
-    def has_buffers(self) -> bool:
-        return any(slot.role == "buffer" for slot in self.slots(self.ladder[0]))
+    def learns_in_calls(self) -> bool:
+        """Whether it has buffers, and no layer that its constructor froze in another mode, which `train()` would undo."""
+        model = self._model(Probe(self.ladder[0]), frozenset(), "cpu")
+        if not isinstance(model, torch.nn.Module):
+            return False
+        return next(model.buffers(), None) is not None and len({part.training for part in model.modules()}) == 1
 
     def stateful(self, probe: Probe) -> bool:
         """Whether a call's output depends on the calls before it."""

@@ -26,7 +26,7 @@ class Layout:
             return False
         if self.repeats and not (len(tensor) > 1 and tensor.is_floating_point()):
             return False
-        return bool(self.offset or self.repeats) or self.lay(tensor.to("meta")).stride() != tensor.stride()
+        return bool(self.offset or self.repeats) or self.lay(tensor).stride() != tensor.stride()
 
     def chosen(self, arguments: list[Any], laid: int | None) -> list[bool]:
         """Whether each input tensor gets the layout."""

@@ -15,7 +15,7 @@ from kernelvet.tensors import FILLER
 NUDGED = -1
 
 # A special way to call the model. `runner.ways` has each.
-Watch = Literal["", "end fence", "start fence", "huge", "spoiled", "spoiled earlier", "stream", "timer"]
+Watch = Literal["", "end fence", "start fence", "huge", "spoiled", "spoiled earlier", "stream", "held back", "timer"]
 
 
 @dataclass(frozen=True)
@@ -63,5 +63,5 @@ class Probe:
     def as_given(self) -> bool:
         """Whether a failure here is a failure on the task itself."""
         own = all(call.sizes == OWN for call in self.calls) and self.dtype is None and self.training is None
-        usual = self.layout is None and self.watch not in ("huge", "stream")
+        usual = self.layout is None and self.watch not in ("huge", "stream", "held back")
         return own and usual and (self.values is None or self.values.ordinary)

@@ -172,6 +172,14 @@ def dropped(targets: Mapping[str, Target], reference: Sequence[Slot], candidate:
     return {str(s.name) for s in vectors if s.constant and s.name not in targets and s.mark not in marks}
 
 
+def unmatched(targets: Mapping[str, Target], reference: Sequence[Slot], candidate: Sequence[Slot]) -> bool:
+    """Whether a drawn weight was not found in the candidate, though that holds a spare tensor of its size."""
+    used, known = {target.index for target in targets.values()}, {slot.mark for slot in reference if not slot.constant}
+    spare = [slot for slot in _named(candidate).values() if slot.index not in used and slot.mark not in known]
+    missing = [s for name, s in _named(reference).items() if is_trainable(s) and not s.constant and name not in targets]
+    return any(_layouts(slot, other) for slot in missing for other in spare)
+
+
 def overrides(targets: Mapping[str, Target], values: Mapping[str, torch.Tensor]) -> dict[int, torch.Tensor]:
     return {
         target.index: (values[name].t() if target.transposed else values[name]).contiguous()

@@ -15,5 +15,6 @@ WAYS: dict[str, type[Way]] = {
     "spoiled": Spoiled,
     "spoiled earlier": Spoiled,
     "stream": Streamed,
+    "held back": Streamed,
     "timer": Timed,
 }

@@ -1,7 +1,8 @@
 """Calling a model on a busy stream, and reading the result as soon as that stream allows.
 
-Until the stream reaches the call, and again right after it, the inputs hold other values. Work on any other stream or
-thread is held back, so a missing wait shows every time, while a program that orders its work is only slower.
+Until the stream reaches the call, and again right after it, the inputs hold other values, so work that does not
+wait for the stream starts too early. With `held back`, work on any other stream or thread is delayed, so work that the
+stream does not wait for ends too late. A program that orders its work is only slower.
 """
 
 from __future__ import annotations
@@ -42,6 +43,8 @@ class Streamed(Way):
         self.delayed: set[Any] = set()  # the threads and streams that have had their pause
 
     def _delay(self) -> None:
+        if self.request["watch"] != "held back":
+            return
         if (thread := threading.current_thread()) not in self.delayed:
             self.delayed.add(thread)
             time.sleep(_LONGEST_PAUSE)
