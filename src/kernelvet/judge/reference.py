@@ -198,7 +198,7 @@ class Reference:
 
     @property
     def learns_in_calls(self) -> bool:
-        """Whether it has buffers, and no layer that its constructor froze in another mode, which `train()` would undo."""
+        """Whether it has buffers, and no layer that its constructor froze, which `train()` would undo."""
         model = self._model(Probe(self.ladder[0]), frozenset(), "cpu")
         if not isinstance(model, torch.nn.Module):
             return False
