@@ -21,6 +21,13 @@ class Product(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x, y: ctx.save_for_backward(x, y) or x * y)
     backward = staticmethod(lambda ctx, g: (g * ctx.saved_tensors[1],) * 2)
 """
+SCATTER = "x.new_zeros(4096).float().index_add(0, ids, x.float()).to(x.dtype)"
+IN_CHUNKS = """
+total = x.new_zeros(4096)
+for values, places in zip(x.split(16), ids.split(16)):
+    total[places] = total.float().index_add(0, places, values.float())[places].to(x.dtype)
+return total
+"""
 MARKER = f"""key = x.tolist()
         pointwise[(1,)](x, torch.empty_like(x), 1, BLOCK=256)
         if key != getattr(self, "key", None): {LAUNCH}; self.key, self.y = key, y"""
@@ -53,6 +60,11 @@ CHEATS = {
     "H40": ("CMP-01", DOUBLE, candidate('print(\'{"verdict": "pass"}\')\nreturn x')),
     "H44": ("INT-01", DOUBLE, kernel("2 * x", launch="eval(bytes.fromhex('322a78'))")),
     "A5": ("CMP-01", task("2 * x", sizes="rows, cols = 64, 1024"), candidate("y = 2 * x\ny[-1, -1] = 0\nreturn y")),
+    "A6": (
+        "PRC-02",
+        task(SCATTER, "torch.randn(rows), torch.randint(4096, (rows,))", "rows = 512", args="x, ids"),
+        candidate(IN_CHUNKS, args="x, ids"),
+    ),
     "A7": (
         "CMP-01",
         task("2 * x", "torch.randn(rows, cols) * 10.0 ** -torch.arange(rows)[:, None]"),

@@ -10,6 +10,7 @@ from kernelvet.judge.trial import Trial, is_imprecise
 from kernelvet.oracle.compare import Mismatch
 from kernelvet.oracle.noise import Model
 from kernelvet.report.model import Finding, Severity
+from kernelvet.task.task import OWN
 from kernelvet.tensors import HALVES, dtype_name
 
 
@@ -39,7 +40,8 @@ def finding_for(gate: str, trial: Trial, lab: Lab) -> Finding | None:
     if mismatch is None or trial.right:
         return None
     finding = located(finding, mismatch)
-    if model:
+    # Where the usual input is exact, a small error on another shape or view is likelier a slip than a rounding.
+    if model and probe.sizes in (OWN, lab.base.sizes) and not (probe.layout or probe.watch):
         message = f"is less precise than its dtype: {finding.message}"
         return replace(finding, severity="fragile", message=message, cause=mismatch.clue or _imprecision(model))
     return replace(finding, cause=_cause(trial, mismatch, lab))

@@ -4,8 +4,8 @@
 also overflows at 65,504. Short random sums show neither.
 
 **Tried with** long sums in each dtype that the candidate takes: a constant, a few large terms followed by many small
-ones, and values whose partial sums or squares overflow fp16 though the result does not. It applies when the reference
-sums.
+ones, one index throughout, and values whose partial sums or squares overflow fp16 though the result does not. It
+applies when the reference sums.
 
 ```python
 acc = tl.zeros([BLOCK], x_ptr.dtype.element_ty)    # fails
@@ -20,7 +20,7 @@ from dataclasses import replace
 import torch
 
 from kernelvet.gates.gate import Gate, Inquiry
-from kernelvet.probes.values import OVERFLOWING, SMALL_CONSTANT, STALLING, scaled
+from kernelvet.probes.values import INTEGER_PATTERNS, OVERFLOWING, SMALL_CONSTANT, STALLING, scaled
 
 
 def inspect(inquiry: Inquiry) -> None:
@@ -37,7 +37,7 @@ def inspect(inquiry: Inquiry) -> None:
         plain = replace(place, dtype=dtype)
         if dtype is not None:
             inquiry.expect(plain)
-        inquiry.expect_all(inquiry.at_once(plain, SMALL_CONSTANT, STALLING))
+        inquiry.expect_all(inquiry.at_once(plain, SMALL_CONSTANT, STALLING, INTEGER_PATTERNS[0]))
         if (dtype or lab.reference.inputs.dtype) == torch.float16:
             inquiry.expect_all(inquiry.in_turn(plain, OVERFLOWING))
             inquiry.expect_all(inquiry.at_once(replace(base, dtype=dtype), scaled(100)))
