@@ -11,6 +11,7 @@ Each step does those before it, and keeps the rows already in the output folder.
     gpu_only     only a GPU can show the fault, such as an index past 2**31
     loud         raises on other input, and is never silently wrong
     miss         a fault that a check on a CPU could have shown
+    caught       faulty, and convicted when it was read: 25 were drawn to look for false alarms
 """
 
 from __future__ import annotations
