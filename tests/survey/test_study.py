@@ -67,7 +67,7 @@ def test_randomness_in_eval_mode_is_told_from_dropout(survey):
 
 
 def test_a_huge_task_is_counted_and_sampled_without_shortening_its_rows(survey, monkeypatch):
-    monkeypatch.setattr("kernelvet.survey.trials._LARGEST", {"cpu": 2**18})
+    monkeypatch.setattr("kernelvet.survey.scale._LARGEST", {"cpu": 2**18})
     result = survey(task("x.softmax(1)", POSITIVE, "rows, cols = 4194304, 65536"))
     assert (result.memory.inputs, result.memory.weights, result.memory.peak) == (2**40, 0, 2**41)
     assert (result.trials.scope, result.trials.sizes) == ("batch sample", {"rows": 4})
@@ -75,7 +75,7 @@ def test_a_huge_task_is_counted_and_sampled_without_shortening_its_rows(survey, 
 
 
 def test_fewer_rows_are_no_sample_where_rows_mix(survey, monkeypatch):
-    monkeypatch.setattr("kernelvet.survey.trials._LARGEST", {"cpu": 2**12})
+    monkeypatch.setattr("kernelvet.survey.scale._LARGEST", {"cpu": 2**12})
     source = task("x.softmax(0)", POSITIVE, "rows, cols = 16384, 64")
     smaller, own = survey(source).trials, survey(source, full_size=True).trials
     assert (smaller.scope, smaller.passing(1e-4)) == ("smaller task", [])
@@ -90,3 +90,8 @@ def test_the_peak_frees_temporaries_and_counts_views_once(survey):
 
 def test_a_reference_that_needs_values_has_its_peak_from_a_real_run(survey):
     assert survey(task("x * x.max().item()")).memory.peak == 2 * 2048
+
+
+def test_a_deep_network_keeps_every_size_but_its_batch(survey):
+    result = survey(task("for _ in range(120):\n    x = -x\nreturn 2 * x", sizes="rows, cols = 16, 512"))
+    assert (result.status, result.trials.scope, result.calls.sizes) == ("sound", "own size", {"rows": 2})

@@ -12,6 +12,7 @@ LOOSE, TIGHT = 1e-2, 1e-4  # the standard test's tolerances
 INSENSITIVE = 1e-2  # of the output's size
 
 Status = Literal["sound", "weak", "degenerate", "inconclusive", "unusable", "skipped"]
+Scope = Literal["own size", "batch sample", "smaller task"]
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Calls:
 class Trials:
     """The standard test, and what else its runs show."""
 
-    scope: Literal["own size", "batch sample", "smaller task"]
+    scope: Scope
     sizes: dict[str, int]
     count: int
     tolerances: dict[str, float | None]  # the least at which each wrong answer passes; None if it never does

@@ -14,7 +14,8 @@ from kernelvet.probes.probe import Probe
 from kernelvet.survey.calls import compare_calls
 from kernelvet.survey.footprint import footprint
 from kernelvet.survey.result import INSENSITIVE, TIGHT, Settings, Trials
-from kernelvet.survey.trials import affordable, run_trials, scale
+from kernelvet.survey.scale import affordable, batch_only, scale
+from kernelvet.survey.trials import run_trials
 from kernelvet.task.kernelbench import KernelBenchTask
 from kernelvet.task.sizes import Sizer
 from kernelvet.task.source import read_source
@@ -38,16 +39,17 @@ def study(path: str, named: bool, settings: Settings) -> Iterator[Fields]:
             yield from _steps(path, named, settings)
     except KernelvetError as error:
         cause = str(error).removeprefix("the reference ").removeprefix("file ").removeprefix(path).lstrip(", ")
-        yield {"stopped": "unusable", "error": cause}
+        yield _starved(error) or {"stopped": "unusable", "error": cause}
     except SystemExit as error:
         yield {"stopped": "unusable", "error": f"exits with {error.code!r}"}
     except Exception as error:
-        yield {"stopped": "inconclusive", "error": _starved(error) or f"cannot be surveyed: {one_line(error)}"}
+        yield _starved(error) or {"stopped": "inconclusive", "error": f"cannot be surveyed: {one_line(error)}"}
 
 
-def _starved(error: BaseException) -> str | None:
+def _starved(error: BaseException) -> Fields | None:
     words = ("out of memory", "can't allocate memory", "MemoryError")
-    return "runs out of memory" if any(word in one_line(error, 1000) for word in words) else None
+    starved = any(word in one_line(error, 1000) for word in words)
+    return {"stopped": "inconclusive", "error": "runs out of memory"} if starved else None
 
 
 def _steps(path: str, named: bool, settings: Settings) -> Iterator[Fields]:
@@ -60,17 +62,13 @@ def _steps(path: str, named: bool, settings: Settings) -> Iterator[Fields]:
     task = KernelBenchTask(source)
     if memory := footprint(task.variant(OWN), affordable=False):
         yield {"memory": memory}
-    try:
-        if (memory is None or memory.peak is None) and affordable(Sizer(task).own, "cpu"):
-            yield {"memory": footprint(task.variant(OWN), affordable=True) or memory}
-        reference = Reference(task, settings.seed, settings.device)
-    except UnusableReference as error:
-        if _starved(error):
-            raise MemoryError from None
-        raise
+    own = Sizer(task).own
+    if (memory is None or memory.peak is None) and affordable(own, "cpu"):
+        yield {"memory": footprint(task.variant(OWN), affordable=True) or memory}
+    reference = Reference(batch_only(task, own, settings.device), settings.seed, settings.device)
     smallest = reference.ladder[0]
     yield {"calls": (calls := compare_calls(reference, smallest))}
-    scope, sizes = ("own size", OWN) if settings.full_size else scale(reference)
+    scope, sizes = scale(reference, settings.full_size)
     try:
         trials = run_trials(reference, scope, sizes, stateful=calls.repeat_change > 0)
     except Exception as error:
@@ -81,10 +79,13 @@ def _steps(path: str, named: bool, settings: Settings) -> Iterator[Fields]:
     if reference.sizer.cost(smallest) > _QUICK_FOR_THE_ORACLE and _responds(trials):
         yield {"degenerate": False}
         return
-    reference.prepare(Probe(smallest), frozenset())  # A reference that cannot be recorded is not therefore degenerate.
+    if reference.task is not task:
+        reference = Reference(task, settings.seed, settings.device)
+    # Raises for a reference that cannot be recorded, which is not therefore degenerate.
+    reference.prepare(Probe(reference.ladder[0]), frozenset())
     rungs = baseline.stand_ins(reference)
     yield {"degenerate": not rungs}
-    if rungs and rungs[0] != smallest:
+    if rungs and rungs[0] != reference.ladder[0]:
         yield {"calls": compare_calls(reference, rungs[0])}
 
 

@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kernelvet.survey.result import INSENSITIVE, LOOSE, TIGHT, Calls, Result, Survey, Trials
+from kernelvet.survey.result import INSENSITIVE, LOOSE, TIGHT, Calls, Result, Status, Survey, Trials
 
-_COLOURS = {
+_COLOURS: dict[Status, str] = {
     "sound": "green",
     "weak": "yellow",
     "degenerate": "red",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -11,39 +11,12 @@ from kernelvet.judge.reference import Reference
 from kernelvet.oracle.expectation import Outputs
 from kernelvet.probes.probe import Call, Probe
 from kernelvet.survey.figures import change, extent, largest, least_tolerance
-from kernelvet.survey.result import INSENSITIVE, Trials
-from kernelvet.task.measure import Measure
-from kernelvet.task.task import OWN, Sizes
+from kernelvet.survey.result import INSENSITIVE, Scope, Trials
+from kernelvet.task.task import Sizes
 from kernelvet.tensors import leaves, tensors_in
 
-# Costs, in the units of `Measure.cost`.
-_COSTLIEST = {"cpu": 2**31, "cuda": 2**35}
-_FIVE_TRIALS = {"cpu": 2**24, "cuda": 2**28}
-_LARGEST = {"cpu": 2**25, "cuda": 2**27}  # elements in one input, output or intermediate
+_FIVE_TRIALS = {"cpu": 2**24, "cuda": 2**28}  # in the units of `Measure.cost`
 _FEWEST_SIGNS = 32  # elements that must all be positive before chance is ruled out
-
-Scope = Literal["own size", "batch sample", "smaller task"]
-
-
-def affordable(measure: Measure | None, device: str) -> bool:
-    if measure is None or measure.cost > _COSTLIEST[device]:
-        return False
-    weight = max(map(math.prod, measure.weights), default=0)
-    return measure.largest <= max(_LARGEST[device], weight if weight <= 4 * _LARGEST[device] else 0)
-
-
-def scale(reference: Reference) -> tuple[Scope, Sizes]:
-    """Fewer batch entries keep every sum's length, and so the output's size. Other dimensions shrink only after."""
-    sizer, sizes = reference.sizer, OWN
-    for movable in ([sizer.batch] if sizer.batch else [], sizer.dimensions):
-        while not affordable(sizer.measure(sizes), reference.device):
-            if (smaller := sizer.shrink(sizes, sizer.cost(sizes) - 1, movable, 2)) == sizes:
-                break
-            sizes = smaller
-    if sizes == OWN:
-        return "own size", sizes
-    fewer = sizer.batch and set(dict(sizes)) <= set(sizer.batch.names)
-    return "batch sample" if fewer and reference.rows(Probe()) else "smaller task", sizes
 
 
 def run_trials(reference: Reference, scope: Scope, sizes: Sizes, stateful: bool) -> Trials:
