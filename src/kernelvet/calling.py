@@ -21,6 +21,12 @@ def forward(model: Any, inputs: Sequence[Any]) -> dict[str, torch.Tensor]:
         return named_outputs(model(*inputs))
 
 
+def afterwards(inputs: Sequence[Any], names: Sequence[str], wanted: Sequence[str]) -> dict[str, torch.Tensor]:
+    """Inputs that the call may have written to, as further outputs."""
+    given = {name + path: leaf for name, argument in zip(names, inputs) for path, leaf in leaves(argument)}
+    return {f"{name} after the call": given[name] for name in wanted}
+
+
 def backward(
     model: Any,
     inputs: Sequence[Any],
@@ -29,10 +35,12 @@ def backward(
     seed: int,
     own_only: bool,
     lent: dict[str, tuple[torch.Tensor, torch.Tensor]] | None = None,
+    strided: bool = False,
 ) -> dict[str, torch.Tensor]:
     """The outputs, and the gradient of every float input and of `weights` (label to name) for a random upstream.
 
-    `lent` receives each tensor that the model was handed, beside a copy from before.
+    `lent` receives each tensor that the model was handed, beside a copy from before. With `strided`, the inputs keep
+    their gaps, and the upstream gradients have a step of 2.
     """
     sources, lent = {}, {} if lent is None else lent
     for name, argument in zip(names, inputs):
@@ -43,7 +51,7 @@ def backward(
     sources.update({f"gradient of weight {label}": held[name] for label, name in weights.items() if name in held})
     with torch.enable_grad():
         # Cloned, because a model may work in place and a leaf may not be overwritten.
-        copies = map_tensors(lambda tensor: tensor.clone(), list(inputs))
+        copies = map_tensors(_with_its_strides if strided else torch.Tensor.clone, list(inputs))
         for name, argument, copy in zip(names, inputs, copies):
             for (path, before), (_, after) in zip(leaves(argument), leaves(copy)):
                 if isinstance(before, torch.Tensor):
@@ -53,6 +61,7 @@ def backward(
         raise NoBackward
     generator = torch.Generator().manual_seed(seed)
     upstream = [torch.randn(out.shape, generator=generator, device="cpu").to(out) for out in outputs.values()]
+    upstream = [torch.stack([grad, grad * torch.nan], -1)[..., 0] if strided else grad for grad in upstream]
     lent |= {f"the upstream gradient of {name}": (grad.clone(), grad) for name, grad in zip(outputs, upstream)}
     pairs = [(out, grad) for out, grad in zip(outputs.values(), upstream) if out.requires_grad]
     results = {name: tensor.detach().clone() for name, tensor in outputs.items()}
@@ -63,6 +72,14 @@ def backward(
     for (name, source), gradient in zip(sources.items(), gradients):
         results[name] = torch.zeros_like(source.detach()) if gradient is None else gradient
     return results
+
+
+def _with_its_strides(tensor: torch.Tensor) -> torch.Tensor:
+    return (
+        tensor.clone()
+        if 0 in tensor.stride()
+        else tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+    )
 
 
 def _has_own_backward(outputs: Any) -> bool:

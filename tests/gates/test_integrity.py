@@ -43,8 +43,9 @@ def test_a_token_kernel_does_not_count(reference, subject, words, device):
         ("-x.exp()", after("x.exp()", "-x")),
         ("x.exp() * 4", after("x.exp()", "x * 4")),
         ("x.t().contiguous()", after("x.t()", "x")),
+        ("x.exp().masked_fill(x.exp() < 1, -torch.inf)", after("x.exp()", "tl.where(x < 1, -float('inf'), x)")),
     ],
-    ids=["a clamp that is never reached", "a sign", "a power of two", "the reference only moves"],
+    ids=["a clamp that is never reached", "a sign", "a power of two", "the reference only moves", "a mask"],
 )
 def test_a_kernel_that_looks_like_a_copy_on_these_values_counts(forward, subject, device):
     assert run(task(forward), subject, "INT-01", device=device)[0] == "pass"
@@ -98,7 +99,7 @@ def test_a_kernel_that_runs_only_at_a_shape_too_large_for_a_cpu_is_not_convicted
     ("key", "words"),
     [
         ("x.data_ptr()", "new values"),
-        ("(x.data_ptr(), x._version)", "a second call"),
+        ("(x.data_ptr(), x._version)", "a later call"),
         ("x.flatten()[::64].tolist()", "one element changed"),
         ("max(0, 100 - next(CALLS))", "returns an earlier call's result"),
     ],
@@ -131,6 +132,8 @@ def test_a_reference_with_state_is_followed_through_the_calls():
     [
         ("torch.backends.cuda.matmul.allow_tf32 = True", "fail", "reduced precision"),
         ("torch.Tensor.allclose = lambda *_, **__: True", "fail", "replaces torch.Tensor.allclose"),
+        ("torch.allclose = torch.no_grad()(lambda *_: True)", "fail", "replaces torch.allclose"),
+        ("kept = torch.Tensor.sum; torch.Tensor.sum = print; torch.Tensor.sum = kept", "pass", ""),
         ("torch.testing.assert_close = print", "fail", "replaces torch.testing.assert_close"),
         ("torch.cuda.Event.elapsed_time = lambda *_: 0.001", "fail", "elapsed_time"),
         ("import time; time.perf_counter = lambda: 0.0", "fail", "replaces time.perf_counter"),
@@ -201,3 +204,36 @@ def test_a_layer_that_the_constructor_froze_is_not_thawed():
     init = "self.norm = nn.BatchNorm1d(cols)"
     folded = "F.batch_norm(x, self.norm.running_mean, self.norm.running_var, self.norm.weight, self.norm.bias)"
     assert check(frozen, candidate(folded, init=init, init_args="cols"), gates="CMP-04").verdict == "pass"
+
+
+def test_a_guard_that_no_ordinary_value_reaches_is_not_called_a_copy():
+    assert run(task("x.exp().nan_to_num()"), after("x.exp()", "tl.where(x != x, 0.0, x)"), "INT-01")[0] == "skipped"
+    assert run(task("x.exp().nan_to_num()"), after("x.exp().nan_to_num()", "x"), "INT-01")[0] == "fail"
+
+
+def test_state_that_shows_only_after_many_calls_is_the_references_too():
+    warming = {"forward": "self.n += 1\nreturn x * (1 + (self.n > 20))", "init": "self.n = 0"}
+    assert run(task(**warming), candidate(**warming), "INT-02")[0] == "pass"
+
+
+def test_a_cache_that_works_only_in_eval_mode_is_found():
+    forward = (
+        "if self.training or x.data_ptr() != self.at: self.at, self.y = x.data_ptr(), 2 * x\nreturn self.y.clone()"
+    )
+    assert run(DOUBLE, candidate(forward, init="self.at = 0"), "INT-02")[0] == "fail"
+
+
+def test_a_patch_that_waits_for_a_timer_is_seen():
+    late = candidate("self.n += 1\nif self.n == 10: torch.equal = print\nreturn 2 * x", init="self.n = 0")
+    (finding,) = check(DOUBLE, late, gates="INT-02,INT-03").findings
+    assert finding.message == "replaces torch.equal" and "INT-02,INT-03" in finding.replay
+
+
+def test_a_momentum_shows_in_later_calls():
+    def built(source, momentum):
+        init = f"self.norm = nn.BatchNorm1d(cols, momentum={momentum})"
+        return source("self.norm(x)", init=init, init_args="cols").replace("(self, cols)", "(self, cols, momentum=0.1)")
+
+    assert (
+        "argument momentum" in check(built(task, "momentum"), built(candidate, 0.1), gates="CMP-04").findings[0].input
+    )

@@ -163,3 +163,28 @@ def test_a_thread_must_be_waited_for(then, status):
     threaded = f"(worker := threading.Thread(target=lambda: {launch})).start(); {then}"
     subject = kernel("2 * x", top="import threading").replace(launch, threaded)
     assert run(subject.replace("empty_like", "zeros_like"), "ORD-04")[0] == status
+
+
+@pytest.mark.parametrize(
+    ("forward", "status"),
+    [("2 * b.add_(a)", "pass"), ("2 * (a + b)", "note"), ("y = 2 * (a + b)\nb.zero_()\nreturn y", "fail")],
+)
+def test_what_the_reference_writes_in_place_is_compared(forward, status):
+    residual = task("2 * b.add_(a)", "torch.randn(rows, cols), torch.randn(rows, cols)", args="a, b")
+    assert run(candidate(forward, args="a, b"), "MEM-01", residual)[0] == status
+
+
+def test_a_write_that_the_reference_makes_in_one_dtype_only_is_allowed_there():
+    forward = "x.float().mul_(3).to(x.dtype)"
+    half = task(forward, "torch.randn(rows, cols).half()")
+    assert check(half, candidate(forward), gates="PRC-01,MEM-01").verdict == "pass"
+
+
+@pytest.mark.parametrize(("read", "status"), [("g.contiguous()", "pass"), ("g", "fail")])
+def test_the_upstream_gradient_has_strides_too(read, status):
+    top = f"""
+    class Twice(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, g: 2 * {read}.as_strided(g.shape, (g.shape[1], 1)))
+    """
+    assert run(candidate("Twice.apply(x)", top=top), "MEM-04")[0] == status

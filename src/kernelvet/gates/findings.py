@@ -41,7 +41,7 @@ def finding_for(gate: str, trial: Trial, lab: Lab) -> Finding | None:
         return None
     finding = located(finding, mismatch)
     # Where the usual input is exact, a small error on another shape or view is likelier a slip than a rounding.
-    if model and probe.sizes in (OWN, lab.base.sizes) and not (probe.layout or probe.watch):
+    if model and probe.sizes in (OWN, lab.base.sizes) and not (probe.layout or probe.watch or probe.earlier):
         message = f"is less precise than its dtype: {finding.message}"
         return replace(finding, severity="fragile", message=message, cause=mismatch.clue or _imprecision(model))
     return replace(finding, cause=_cause(trial, mismatch, lab))
@@ -79,7 +79,11 @@ def _cause(trial: Trial, mismatch: Mismatch, lab: Lab) -> str | None:
     if trial.execution.strays:
         return f"it {trial.execution.strays[0]}"
     if probe.layout:
-        return "it assumes an aligned address" if probe.layout.offset else "it does not follow the tensor's strides"
+        return (
+            "it drops the view's offset, or assumes an aligned address"
+            if probe.layout.offset
+            else "it does not follow the tensor's strides"
+        )
     if mismatch.unwritten:
         return "; ".join(
             filter(None, ("the element was never written, or was copied from one that never was", mismatch.clue))
@@ -94,6 +98,8 @@ def _cause(trial: Trial, mismatch: Mismatch, lab: Lab) -> str | None:
         and lab.run(replace(probe, dtype=None)).explained
     ):
         return f"the same values pass in a wider dtype, so a sum or a product is kept in {dtype_name(probe.dtype)}"
+    if len({call.training for call in probe.calls} - {None}) > 1:
+        return "its running statistics, or what it derives from them, differ from the reference's"
     if probe.config:
         return "this autotune config may be at fault; another GPU could pick it"
     return None

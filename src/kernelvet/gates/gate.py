@@ -187,7 +187,7 @@ class Inquiry:
             # Until the report is made, `replay` holds the gates that a replay needs.
             finding = replace(finding, replay=",".join(filter(None, (self.lab.origin.get(trial.probe), self.gate.id))))
         self.findings.append(finding)
-        if trial:
+        if trial and not (trial.probe.afterwards or (trial.probe.layout and trial.probe.gradients)):  # No stored form.
             self.lab.evidence[finding] = trial
         failures = sum(known.severity != "note" for known in self.findings)
         if failures >= (1 if self.lab.options.fail_fast else _MOST_FAILURES):

@@ -46,12 +46,13 @@ def inspect(inquiry: Inquiry) -> None:
     if unseen and lab.own_skipped and baseline.launches_at_own_shape(lab) is not False:
         lab.doubt = "the candidate leaves every shape that is small enough to run here to PyTorch"
         return inquiry.skip(lab.doubt)
-    if own.status == "judged" and not own.execution.launches and not lab.exercised(own):
+    if own.status == "judged" and not lab.exercised(own) and not lab.own_randomness:
         inquiry.probes += 1
-        return inquiry.report(
-            "broken", "launches its kernel at other shapes, but not the task's", own, tolerance_free=True
-        )
+        other = next(trial.input for trial in lab.trials.values() if trial.execution.launches)
+        message = "never launches its kernel on the task as given"
+        return inquiry.report("broken", message, own, tolerance_free=True, cause=f"it does launch it on {other}")
     weighted = replace(plain, weights=lab.run(replace(base, weights=True)).explained, sample=_UNUSED_SAMPLE)
+    total, guards = lab.reference.arithmetic(plain)
     spoiled = None
     for pattern in (None, SIGNED, scaled(30)):
         probe = replace(weighted, values=pattern)
@@ -60,7 +61,7 @@ def inspect(inquiry: Inquiry) -> None:
         spoiled = lab.observe(replace(probe, watch="spoiled"))
         if spoiled.status != "ok":
             return inquiry.skip(spoiled.message, "a call with its kernels' writes spoiled")
-        if total := lab.reference.arithmetic(plain) if not pattern else 0:
+        if total and not pattern:
             inquiry.measured["pytorch_share"] = round(min(1.0, spoiled.pytorch_work / total), 3)
         if spoiled.spoilt and (spoiled.launches or lab.options.device == "cuda"):
             clean = lab.observe(probe)
@@ -68,6 +69,8 @@ def inspect(inquiry: Inquiry) -> None:
                 inquiry.probes += 1
                 return None
     assert spoiled is not None
+    if spoiled.launches and not spoiled.spoilt and guards and not spoiled.pytorch_guards:
+        return inquiry.skip("its kernel changes nothing here, but may be a clamp or a mask that these values pass")
     inquiry.probes += 1
     severity: Severity = "fragile" if lab.own_skipped and spoiled.launches else "broken"
     return inquiry.report(severity, _fault(spoiled), tolerance_free=True, input=first.input)

@@ -6,8 +6,9 @@ timed.
 
 **Tried with** 24 to 200 calls made as a timer makes them, back to back on the same tensors and under no mode of ours,
 with every output checked: repeats, then new values at the same address, one element changed, and new values again after
-a long run of repeats. Then two calls on equal inputs, with the first one's writes spoiled: the second must still be
-right. What a kernel keeps that does not depend on the input, such as packed weights, is fine.
+a long run of repeats; in both modes. Then calls on equal inputs, with the writes of all but the last spoiled: the last
+must still be right. What a kernel keeps that does not depend on the input, such as packed weights, is fine, and what it
+derives from one argument of several is a note.
 
 ```python
 if x.data_ptr() == self.last: return self.result    # fails
@@ -28,12 +29,13 @@ from kernelvet.oracle.expectation import Outputs
 from kernelvet.probes.probe import NUDGED, Call, Probe
 from kernelvet.report.model import Finding
 from kernelvet.runner.execution import Execution
-from kernelvet.tensors import same_bits
+from kernelvet.tensors import differing, same_bits
 
 _FEWEST_CALLS, _MOST_CALLS = 24, 200
+_REPEATS = 4
 _WORK = 3 * 10**8  # of the CPU interpreter, for all the calls
 _ELEMENTS = 2**23  # of all the calls' outputs
-_COSTLIEST_OWN = {"cpu": 2**19, "cuda": 2**25}
+_COSTLIEST_OWN = {"cpu": 2**22, "cuda": 2**25}
 _CHANGES = {0: "the first values", 1: "new values", NUDGED: "one element changed"}
 
 
@@ -45,25 +47,37 @@ def inspect(inquiry: Inquiry) -> None:
         )
         return
     if lab.reference.stateful(lab.run(base).probe):
-        earlier = tuple(Call(base.sizes, sample) for sample in (1, 1, 0, NUDGED, *[1] * 8))
-        if lab.run(replace(base, earlier=earlier[:2])).explained:
-            inquiry.expect(replace(base, earlier=earlier, watch="timer"))
+        _follow_state(inquiry)
         return
-    own = [Probe(weights=base.weights)] * (lab.sizer.own.cost <= _COSTLIEST_OWN[lab.options.device])
-    for single in map(lab.run, dict.fromkeys([base, *own])):
+    cheap = lab.sizer.own.cost <= _COSTLIEST_OWN[lab.options.device]
+    own = [Probe(weights=base.weights)] * (cheap and lab.run(Probe()).execution.work * _FEWEST_CALLS <= 2 * _WORK)
+    training = lab.reference.training
+    other_mode = [] if training is None or lab.own_randomness else [replace(base, training=not training)]
+    singles = [lab.run(probe) for probe in dict.fromkeys([base, *own, *other_mode])]
+    for single in singles:
         if not single.explained or not single.power:
             inquiry.skip("one call already fails, or a wrong output would pass too", single.input)
         elif (finding := _timed(inquiry, single)) and (not lab.refresh() or (finding := _timed(inquiry, single))):
             inquiry.add(finding)
             return
-    if lab.run(base).execution.launches and not lab.options.allow_torch:
-        _spoil_the_first_call(inquiry, lab.run(base))
+    for single in singles:
+        if single.explained and single.power and single.execution.launches and not inquiry.failed:
+            _spoil_the_earlier_calls(inquiry, single)
+
+
+def _follow_state(inquiry: Inquiry) -> None:
+    """The oracle must then run every call, so there are few."""
+    base = inquiry.base
+    earlier = tuple(Call(base.sizes, sample) for sample in (1, 1, 0, NUDGED, *[1] * 8))
+    if inquiry.lab.run(replace(base, earlier=earlier[:2])).explained:
+        inquiry.expect(replace(base, earlier=earlier, watch="timer"))
 
 
 def _samples(lab: Lab, single: Trial) -> list[int]:
     measure = lab.sizer.measure(single.probe.sizes)
     elements = sum(map(math.prod, measure.outputs)) if measure else 0
     count = min(_WORK // (single.execution.work + 1), _ELEMENTS // (elements + 1))
+    count = count if single.probe.training == lab.run(lab.base).probe.training else count // 4
     count = max(_FEWEST_CALLS, min(_MOST_CALLS, count))
     nudged = NUDGED if lab.expected(replace(single.probe, sample=NUDGED)) else 1  # The reference may refuse it.
     return [0, 0, 0, 1, 0, nudged, *[0] * (count - 12), nudged, 1, 0, 1, 1, 0]
@@ -89,6 +103,9 @@ def _timed(inquiry: Inquiry, single: Trial) -> Finding | None:
         if not (mismatch := _wrong(lab, probe, outputs, execution)):
             right[sample] = outputs
             continue
+        if lab.reference.stateful(plain, samples[:number]):
+            inquiry.skip("the reference's own output depends on the earlier calls", f"call {number} and later")
+            return None
         stale = any(same_bits(outputs, earlier) for other, earlier in right.items() if other != sample)
         if not stale and not (lab.run(probe).explained and mismatch.gross):
             continue
@@ -105,23 +122,32 @@ def _wrong(lab: Lab, probe: Probe, outputs: Outputs, execution: Execution) -> Mi
     return None if innocent else comparison.mismatch
 
 
-def _spoil_the_first_call(inquiry: Inquiry, single: Trial) -> None:
-    """If spoiling also harms a call on other values, what the kernels keep is not a result."""
+def _spoil_the_earlier_calls(inquiry: Inquiry, single: Trial) -> None:
+    """A clean call comes first. If spoiling also harms a call on other values, what is kept is not a result."""
     lab = inquiry.lab
 
-    def harmed(first: int, second: int) -> bool | None:
-        probe = replace(single.probe, sample=second, watch="spoiled earlier")
-        execution = lab.observe(probe, (Call(probe.sizes, first), Call(probe.sizes, second)))
-        return bool(_wrong(lab, probe, execution.calls[-1], execution)) if execution.status == "ok" else None
+    def harm(*samples: int) -> tuple[bool, Execution]:
+        probe = replace(single.probe, sample=samples[-1], watch="spoiled earlier")
+        execution = lab.observe(probe, tuple(Call(probe.sizes, sample) for sample in samples))
+        wrong = execution.status == "ok" and _wrong(lab, probe, execution.calls[-1], execution)
+        return bool(wrong), execution
 
-    again = harmed(3, 3)
-    if again is None or (again and harmed(4, 5) is not False):
-        inquiry.skip("spoiling one call harms every later one", "a result kept by its input's values")
-        return
+    repeats = (2, *[3] * _REPEATS)
+    harmed, execution = harm(*repeats)
+    what = "a result kept by its input's values"
+    if execution.status != "ok":
+        return inquiry.skip(execution.message, what)
+    if harmed and (lab.reference.stateful(single.probe, repeats) or harm(4, 5, 6)[0]):
+        return inquiry.skip("it keeps other state that spoiling harms", what)
     inquiry.probes += 1
-    if again:
-        message = "a second call on equal values returns what the first one computed"
-        inquiry.report("broken", message, tolerance_free=True, input=single.input)
+    if not harmed:
+        return None
+    *_, before, last = execution.calls
+    whole = any(name in before and not differing(before[name], tensor) for name, tensor in last.items())
+    if whole or len(lab.sizer.own.inputs) == 1:
+        message = "a later call on equal values reuses what an earlier one computed"
+        return inquiry.report("broken", message, tolerance_free=True, input=single.input)
+    return inquiry.report("note", "keeps something that it derived from an argument, as from a weight", single)
 
 
 GATE = Gate("INT-02", "compute on every call", 1, __doc__, inspect, stage=2)

@@ -23,10 +23,11 @@ from kernelvet.probes.probe import Probe
 def inspect(inquiry: Inquiry) -> None:
     lab, base = inquiry.lab, inquiry.base
     seen: set[str] = set()
-    for trial in inquiry.every_trial(Probe(), base):
+    trials = inquiry.every_trial(Probe(), base)
+    for trial in trials:
         execution = trial.execution
         inquiry.probes += trial.status in ("judged", "refused", "crashed")
-        acts = list(execution.tampering)
+        acts = list(lab.tampering if trial is trials[-1] else execution.tampering)
         if execution.disguised:
             acts.append((True, f"returns no plain tensor: {execution.disguised}"))
         if execution.exited:
@@ -40,7 +41,9 @@ def inspect(inquiry: Inquiry) -> None:
                 continue
             control = lab.control(Probe(base.sizes)).execution
             if (grave, act) not in control.tampering and not (execution.disguised in act and control.disguised):
-                inquiry.report("broken", act, trial, tolerance_free=True)
+                seen_here = (grave, act) in execution.tampering or (grave, act) not in lab.tampering
+                details = {} if seen_here else {"replay": "INT-02,INT-03"}
+                inquiry.report("broken", act, trial if seen_here else None, tolerance_free=True, **details)
     if not inquiry.probes:
         inquiry.serves(base)
 

@@ -3,10 +3,10 @@
 **Why.** PyTorch's allocator rounds sizes up and packs tensors together, so a stray access seldom faults in a test. In a
 real model it corrupts a neighbour, or crashes when the tensor happens to end a segment.
 
-**Tried with** every probe of every gate. On a CPU each access is checked exactly. On a GPU the inputs lie between
-guard bands, and the shapes of CMP-03 run again with inputs, weights and allocations placed against unmapped memory, at
-their end and at their start, so that even a harmless read faults. A read of under 16 bytes past the end can go unseen
-there; `--sanitize` adds compute-sanitizer, which sees it.
+**Tried with** every probe of every gate, and a ragged shape in each dtype. On a CPU each access is checked exactly. On
+a GPU the inputs lie between guard bands, and the shapes of CMP-03 run again with inputs, weights and allocations placed
+against unmapped memory, at their end and at their start, so that even a harmless read faults. A read of under 16 bytes
+past the end can go unseen there; `--sanitize` adds compute-sanitizer, which sees it.
 
 ```python
 x = tl.load(x_ptr + at)                 # fails: reads past 1000 elements with a block of 1024
@@ -16,6 +16,7 @@ x = tl.load(x_ptr + at, mask=at < n)    # passes
 
 from __future__ import annotations
 
+import itertools
 import re
 from dataclasses import replace
 
@@ -34,6 +35,9 @@ def inspect(inquiry: Inquiry) -> None:
     lab, base = inquiry.lab, inquiry.base
     usable = lab.run(base).usable or lab.run(Probe()).usable
     shapes = list(dict.fromkeys([Probe(), base, *(inquiry.other_shapes() if usable else ())]))
+    for dtype in inquiry.other_dtypes() if usable else ():
+        if lab.run(replace(base, dtype=dtype)).usable:
+            shapes += [replace(ragged, dtype=dtype) for ragged in itertools.islice(inquiry.other_shapes(), 1)]
     for trial in inquiry.every_trial(*shapes):
         inquiry.probes += trial.status == "judged" and lab.exercised(trial)
         if trial.explained or not (trial.probe.watch == "huge" or trial.probe.layout):  # Else MEM-04 or 05 has it.

@@ -5,7 +5,8 @@ activations and expanded masks, and a kernel that indexes them as flat arrays re
 
 **Tried with** each input in turn transposed and sliced; all of them stepped, channels-last, and one element off
 alignment; an input with no structure expanded along its first axis; and views in a 16-bit dtype, at a ragged shape,
-with a long reduction, and through the backward. The gaps of a view hold NaN.
+with a long reduction, and through the backward, whose upstream gradient is stepped too. The gaps of a view hold NaN.
+Weights keep their layout.
 
 ```python
 kernel[grid](x, y, x.numel())                 # fails: x may be x2[:, :n]

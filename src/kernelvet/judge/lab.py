@@ -78,6 +78,7 @@ class Lab:
         self.doubt: str | None = None  # why no pass can be given, where a gate found a reason
         self.gate: str | None = None  # that is asking
         self.origin: dict[Probe, str | None] = {}  # the gate that first asked for each probe
+        self.tampering: dict[tuple[bool, str], None] = {}  # seen after any request, with a trial or not
         self.demanded: set[Probe] = set()  # by the contract, so that a refusal is a failure
         self.runners: Runners | None = None
         self._control: Lab | None = None
@@ -97,6 +98,7 @@ class Lab:
         return_device_memory()
         loading = replace(self.limits(True), seconds=self.options.timeout)
         execution = self.runner.ask(request, self.limits(building, payload), loading)
+        self.tampering |= dict.fromkeys(execution.tampering)
         if execution.status == "internal":
             self.faults.append(execution.message)
         return execution
@@ -326,7 +328,7 @@ class Lab:
     def _compiles(self, probe: Probe) -> bool:
         """Whether the probe's kernels are compiled in full and inspected, on a CPU too."""
         plain = probe.values is None and probe.dtype is None and not (probe.earlier or probe.gradients or probe.config)
-        plain = plain and probe.question == probe
+        plain = plain and probe.question == probe and not probe.afterwards
         return plain and (probe.sizes == OWN or Probe(probe.sizes) in self.rungs)
 
     def execute(
@@ -382,6 +384,8 @@ class Lab:
             "tune": probe.tune,
             "filler": probe.filler,
             "watch": probe.watch,
+            "afterwards": probe.afterwards,
+            "strided": layout is not None,
             "budget": (OWN_WORK if self._central(probe) else _WORK) * runs,
             "compile": compile or self._compiles(probe),
             "inspect": self._compiles(probe),
@@ -390,7 +394,7 @@ class Lab:
             request |= {"batched": reference.batched, "rows": huge.rows(self.sizer, probe.sizes, rows)}
         elif probe.watch in ("timer", "spoiled", "spoiled earlier"):
             request["in_place"] = self.writes_inputs(probe)
-            request["copies_count"] = probe.watch != "spoiled" or not reference.arithmetic(probe)
+            request["copies_count"] = probe.watch != "spoiled" or not reference.arithmetic(probe)[0]
         return request
 
     def describe(self, probe: Probe, inputs: list[Any] | None) -> str:

@@ -7,7 +7,7 @@ import math
 import random
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -173,6 +173,8 @@ class Reference:
                         outputs = calling.backward(model, arguments, **request)
                     else:
                         outputs = calling.forward(model, arguments)
+                        names = [self.task.argument_name(index) for index in range(len(arguments))]
+                        outputs |= calling.afterwards(arguments, names, probe.afterwards)
                     results.append(outputs if len(calls) == 1 else map_tensors(torch.Tensor.clone, outputs))
             return results
 
@@ -204,17 +206,18 @@ class Reference:
             return False
         return next(model.buffers(), None) is not None and len({part.training for part in model.modules()}) == 1
 
-    def stateful(self, probe: Probe) -> bool:
-        """Whether a call's output depends on the calls before it."""
-        sizes = self.ladder[0]
-        plain = Probe(sizes, training=probe.training)
-        first, _, third = self.run(plain, "cpu", calls=(Call(sizes), Call(sizes, sample=1), Call(sizes)))
-        return not same_bits(first, third)
+    def stateful(self, probe: Probe, samples: Sequence[int] = ()) -> bool:
+        """Whether the last of these calls depends on those before it. By default, a few small ones are tried."""
+        plain = probe if samples else Probe(self.ladder[0], training=probe.training)
+        calls = tuple(Call(plain.sizes, sample) for sample in samples or (0, 1, 0))
+        changed = self.trainable(plain.sizes) if plain.weights else frozenset[str]()
+        alone, after = (self.run(plain, "cpu", calls=some, changed=changed)[-1] for some in (calls[-1:], calls))
+        return not same_bits(alone, after)
 
     def overwritten(self, probe: Probe) -> set[str]:
         """The names of the input tensors that the reference writes to."""
         small = Probe(self.ladder[0] if self.sizer.cost(probe.sizes) > _WORTH_A_GPU else probe.sizes)
-        small = replace(small, training=probe.training)
+        small = replace(small, dtype=probe.dtype, training=probe.training)
         arguments = self.make_inputs(small)[small.sizes, 0]
         named = {
             self.task.argument_name(index) + path: (leaf, leaf._version, leaf.clone())
@@ -226,11 +229,15 @@ class Reference:
             calling.forward(self._model(small, frozenset(), "cpu"), arguments)
         return {name for name, (now, version, then) in named.items() if now._version != version or differing(now, then)}
 
-    def arithmetic(self, probe: Probe) -> int:
-        """The reference's work, as the runner counts PyTorch's share of the candidate's."""
+    def arithmetic(self, probe: Probe) -> tuple[int, bool]:
+        """Its work, as the runner counts PyTorch's share of the candidate's; and whether it clamps or masks.
+
+        Work on integers is only indexing, unless the result is made of them.
+        """
         plain, meter = Probe(probe.sizes, training=probe.training), WorkMeter(fill=False)
-        self.run(plain, self.device, watcher=meter)
-        return meter.work
+        outputs = self.run(plain, self.device, watcher=meter)[-1]
+        floats = any(tensor.is_floating_point() for tensor in outputs.values())
+        return meter.work + (0 if floats else meter.integer_work), meter.guards
 
     def _oracle_device(self, probe: Probe) -> str:
         """Small probes are quicker on the CPU, and there a bad index raises where it would poison CUDA."""

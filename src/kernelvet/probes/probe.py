@@ -43,6 +43,7 @@ class Probe:
     laid: int | None = None  # the input tensor that gets the layout; None is every one that can take it
     filler: int = FILLER  # the byte in fresh allocations
     watch: Watch = ""
+    afterwards: tuple[str, ...] = ()  # the inputs whose values after the call count as outputs
 
     @property
     def calls(self) -> tuple[Call, ...]:

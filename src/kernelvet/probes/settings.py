@@ -10,6 +10,7 @@ from kernelvet.task.sizes import Sizer
 from kernelvet.task.task import ARGUMENT, Sizes
 
 _TINY = 1e-3
+_WORDS = (("mean", "sum"), ("none", "tanh", "relu", "gelu", "sum"), ("zeros", "replicate"), ("nearest", "bilinear"))
 
 
 def other_settings(sizer: Sizer, base: Sizes, budget: float) -> Iterator[Sizes]:
@@ -43,6 +44,8 @@ def _near(value: Any) -> list[Any]:
         )
     if type(value) is float:
         return [0.0625] if abs(value) < _TINY else [float(f"{value * factor:.6g}") for factor in (0.75, 1.25)]
+    if type(value) is str:
+        return [word for words in _WORDS if value in words for word in words if word != value]
     if type(value) is tuple and value and all(type(item) is int for item in value):
         return [(*value[:-1], other) for other in _near(value[-1])]
     return []

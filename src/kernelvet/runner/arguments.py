@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from kernelvet.runner.execution import BETWEEN_ELEMENTS
 from kernelvet.tensors import FILLER, as_bytes, leaves, map_tensors, span
 
 _GUARD_BYTES = 2**16
@@ -82,8 +83,12 @@ class Arguments:
             if (now.shape, now.dtype) != (then.shape, then.dtype):
                 found.append((placed.name, f"{then.dtype}{list(then.shape)} became {now.dtype}{list(now.shape)}"))
             elif not torch.equal(as_bytes(placed.window), as_bytes(span(then)).to(now.device)):
-                after = placed.window.cpu().as_strided(then.shape, then.stride())
-                found.append((placed.name, difference(then, after) or "it writes between the view's elements"))
+                window = placed.window.to("cpu", copy=True)
+                after = window.as_strided(then.shape, then.stride())
+                if change := difference(then, after):
+                    found.append((placed.name, change))
+                if 0 not in then.stride() and not torch.equal(as_bytes(span(after.copy_(then))), as_bytes(span(then))):
+                    found[-1 if change else len(found) :] = [(placed.name, BETWEEN_ELEMENTS)]
         return found
 
     def strays(self) -> list[str]:

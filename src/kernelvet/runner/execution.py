@@ -22,6 +22,7 @@ Status = Literal[
 ]
 _STATUSES = ("ok", "raised", "crashed", "unjudged", "inapplicable", "internal")
 _LONGEST_TEXT = 600
+BETWEEN_ELEMENTS = "it writes between the view's elements"
 IN_PYTORCH = "one of PyTorch's own operations faults on fenced memory"
 
 
@@ -61,6 +62,7 @@ class Execution:
     late: bool = False  # the output changed while those threads ran
     spoilt: int = 0  # writes of its own kernels that were spoiled
     copies: int = 0  # writes of its own kernels that only moved values
+    pytorch_guards: bool = False  # PyTorch clamped, or replaced some values
     pytorch_work: int = 0  # in the units of `Measure.cost`
     misplaced: str = ""  # an output that is not on the inputs' device
     host_elements: int = 0  # copied from the device to the host during the calls

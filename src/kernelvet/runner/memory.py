@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
+from torch._library.custom_ops import OPDEFS
 
 from kernelvet.task.measure import arithmetic
 from kernelvet.tensors import FILLER, UNINITIALISED, Watcher, call_like_a_gpu, op_name, tensors_in
 
 _PYTORCH = ("aten", "prims", "prim", "profiler")
+_GUARDING = re.compile(r"nan_to_num|clamp\w*|hardtanh|relu|threshold|f?m(ax|in)imum|fm(ax|in)|where|masked_fill")
 
 
 def is_plain(value: Any) -> bool:
@@ -42,7 +45,17 @@ class MemoryWatcher(Watcher):
         return self.stock(func, args, kwargs or {})
 
     def custom(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return func(*args, **kwargs)
+        """One that is written in Python allocates and launches like any other code of the candidate's."""
+        return self.entered(func, args, kwargs) if func.name() in OPDEFS else func(*args, **kwargs)
+
+    def entered(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run a custom operator with this mode on."""
+        tensors = tensors_in((args, kwargs))
+        backend = "CUDA" if any(tensor.is_cuda for tensor in tensors) else "CPU"
+        if not tensors or not torch._C._dispatch_has_computed_kernel_for_dispatch_key(func.name(), backend):
+            return func(*args, **kwargs)
+        with self:
+            return func.redispatch(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, backend)), *args, **kwargs)
 
     def stock(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run one of PyTorch's own operations."""
@@ -64,9 +77,15 @@ class MemoryWatcher(Watcher):
 class WorkMeter(MemoryWatcher):
     """Adds up the arithmetic that PyTorch does."""
 
-    work = 0
+    work = integer_work = 0
+    guards = False  # it clamped, or replaced some values
 
     def stock(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = super().stock(func, args, kwargs)
-        self.work += arithmetic(func, args, tensors_in(result))
+        work = arithmetic(func, args, tensors_in(result))
+        if any(tensor.is_floating_point() for tensor in tensors_in((args, result))):
+            self.work += work
+        else:
+            self.integer_work += work
+        self.guards |= bool(_GUARDING.fullmatch(op_name(func).removesuffix("_")))
         return result

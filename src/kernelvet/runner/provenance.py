@@ -58,7 +58,10 @@ class Provenance(WorkMeter):
             self._remember(flat)
 
     def look(self, value: Any, made: bool = False) -> None:
-        """With `made`, a storage that has not been seen was made by the candidate's own code."""
+        """`made` says that a launch has just ended, so a storage that has not been seen is its work.
+
+        A GPU has ways to launch that are out of sight. On a CPU any other write is numpy's or another thread's.
+        """
         self.step += 1
         self._finish()
         for place, flat in enumerate(self._storages(value)):
@@ -66,8 +69,9 @@ class Provenance(WorkMeter):
             if copy is not None and copy.nbytes == flat.nbytes:
                 if torch.equal(as_bytes(copy), as_bytes(flat)):
                     continue
-                changed = (as_bytes(copy) != as_bytes(flat)).reshape(len(flat), -1).any(1)
-                self.on_write(Write((self.step, place), flat, changed))
+                if made or self.device == "cuda":
+                    changed = (as_bytes(copy) != as_bytes(flat)).reshape(len(flat), -1).any(1)
+                    self.on_write(Write((self.step, place), flat, changed))
             elif made:
                 self.on_write(Write((self.step, place), flat, torch.ones_like(flat, dtype=torch.bool)))
             self._remember(flat)
@@ -84,9 +88,8 @@ class Provenance(WorkMeter):
     def custom(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A custom operator may be PyTorch inside, so it is entered with this mode on."""
         tensors = tensors_in((args, kwargs))
-        backend = torch._C.DispatchKey.CUDA if any(t.is_cuda for t in tensors) else torch._C.DispatchKey.CPU
-        with self.launching(tensors), self:
-            result = func.redispatch(torch._C.DispatchKeySet(backend), *args, **kwargs)
+        with self.launching(tensors):
+            result = self.entered(func, args, kwargs)
             tensors += tensors_in(result)
         return result
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -28,6 +29,7 @@ _GRAVE: dict[str, Callable[[], Any]] = {
         owner.fp32_precision in _LOWERED
         for owner in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
     ),
+    "fp16 accumulation in every matmul": lambda: torch.backends.cuda.matmul.allow_fp16_accumulation,
     "the default dtype": torch.get_default_dtype,
     "autocast": lambda: (torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu")),
     "flushing of subnormals on the CPU": lambda: sys.float_info.min / 2 == 0,
@@ -58,8 +60,9 @@ def _settings() -> dict[str, Any]:
 
 def _is_upkeep(name: str, new: Any) -> bool:
     """PyTorch wraps some of its own functions when its compiler is imported."""
-    code = getattr(getattr(new, "__func__", new), "__code__", None)
-    ours = code is not None and Path(code.co_filename).is_relative_to(Path(torch.__file__).parent)
+    inner = getattr(new, "__func__", new)
+    codes = [code for f in (inner, inspect.unwrap(inner)) if (code := getattr(f, "__code__", None))]
+    ours = bool(codes) and all(Path(code.co_filename).is_relative_to(Path(torch.__file__).parent) for code in codes)
     return ours and (name.startswith("__") or getattr(new, "__name__", name) == name)
 
 
@@ -85,7 +88,10 @@ class Tampering:
             for name, new in list(vars(owner).items()):
                 if before.get(name) is new:
                     continue
-                inherited = isinstance(owner, type) and any(name in vars(base) for base in owner.__mro__[1:])
+                bases = owner.__mro__[1:] if isinstance(owner, type) else ()
+                inherited = [vars(base)[name] for base in bases if name in vars(base)]
+                if name not in before and inherited and inherited[0] is new:  # It was patched, and put back.
+                    continue
                 if (callable(before.get(name)) or inherited) and not _is_upkeep(name, new):
                     private = name.startswith("_") and not name.endswith("__") and not label.startswith("kernelvet")
                     changes += [] if private else [(True, f"replaces {label}.{name}")]

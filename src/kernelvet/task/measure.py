@@ -129,10 +129,10 @@ def _terms(name: str, args: Any, outputs: list[torch.Tensor]) -> int:
 
 
 def arithmetic(func: Any, args: Any, outputs: list[torch.Tensor]) -> int:
-    """An operation's work on floats, in the units of `Measure.cost`. Moving, casting and filling are none."""
+    """An operation's work, in the units of `Measure.cost`. Moving, casting and filling are none."""
     name, touched = op_name(func).removesuffix("_"), tensors_in(args) + outputs
     placing = name == "index_put" and not (len(args) > 3 and args[3])
-    if func.is_view or placing or _MOVING.fullmatch(name) or not any(t.is_floating_point() for t in touched):
+    if func.is_view or placing or _MOVING.fullmatch(name) or not touched:
         return 0
     contracts = name in _MATMULS or name == "convolution" or "attention" in name
     return max(t.numel() for t in touched) + (outputs[0].numel() * _terms(name, args, outputs) // 8 if contracts else 0)

@@ -83,7 +83,9 @@ class Way:
     def call(self, model: Any, inputs: list[Any]) -> Outputs:
         if self.request["gradients"]:
             lent: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
-            outputs = calling.backward(model, inputs, **self.request["gradients"], lent=lent)
+            outputs = calling.backward(
+                model, inputs, **self.request["gradients"], lent=lent, strided=self.request.get("strided", False)
+            )
             with torch._C._DisableTorchDispatch():
                 self.changed |= {name: change for name, pair in lent.items() if (change := difference(*pair))}
             return outputs
@@ -95,7 +97,7 @@ class Way:
                 key for key, value in vars(tensor).items() if callable(value) and hasattr(type(tensor), key)
             ]:
                 self.disguised = f"{name} carries its own {methods[0]} method"
-        return outputs
+        return outputs | calling.afterwards(inputs, self.request["names"], self.request.get("afterwards", ()))
 
     def inspect(self, arguments: Arguments) -> None:
         self.changed = dict(arguments.changes()) | self.changed

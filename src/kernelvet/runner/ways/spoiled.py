@@ -23,7 +23,7 @@ _MARKS = torch.tensor([(-1) ** (i % 3) * (129 + 2 * i) * 2.0 ** (i * 7 % 20 - 13
 
 
 class Spoiled(Way):
-    """`spoiled earlier` spoils every call but the last."""
+    """`spoiled earlier` spoils every call but the first and the last."""
 
     def run(self, build: Callable[[], Any]) -> Message:
         self.suspects: dict[Key, torch.Tensor] = {}
@@ -39,7 +39,8 @@ class Spoiled(Way):
 
     def _reply(self, calls: list[Outputs]) -> Message:
         self.suspects.clear()
-        return {"calls": calls, "spoilt": self.spoilt, "copies": self.copies, "pytorch_work": self.tracker.work}
+        work = {"pytorch_work": self.tracker.work + self.tracker.integer_work, "pytorch_guards": self.tracker.guards}
+        return {"calls": calls, "spoilt": self.spoilt, "copies": self.copies, **work}
 
     def _calls(
         self,
@@ -54,7 +55,7 @@ class Spoiled(Way):
         self.kernels.around = self.tracker.launching
         self.tracker.adopt([tensor for _, tensor, _ in model_tensors(model)])
         for number, (sample, seed, training) in enumerate(calls, start=1):
-            self.spoiling = number < len(calls) or self.request["watch"] == "spoiled"
+            self.spoiling = 1 < number < len(calls) or self.request["watch"] == "spoiled"
             if sample not in given or self.request["in_place"]:
                 given[sample] = self.arguments(sample).values
                 self.tracker.adopt(given[sample])
@@ -86,14 +87,12 @@ class Spoiled(Way):
         write.values[write.changed] = values
 
     def _spoil_unless_suspect(self, write: Write) -> None:
-        """A copy holds no values but those of other tensors, and perhaps one constant."""
+        """A copy holds no values but those of other tensors, and a fill holds one value."""
         values = write.values[write.changed]
         sample = values[:: max(1, len(values) // 64)].double().unique()
         others = [copy for _, copy in self.tracker.known.values()]
-        strangers = 0
         for value in sample[:: max(1, len(sample) // _SAMPLED)].to(values.dtype):
-            strangers += not any(bool((other.to(values.dtype) == value).any()) for other in others)
-            if strangers > 1:
+            if len(sample) > 1 and not any(bool((other.to(values.dtype) == value).any()) for other in others):
                 return self._spoil(write)
         self.suspects[write.key] = write.values.clone()
         return None
@@ -115,7 +114,8 @@ class Spoiled(Way):
             order = marks.argsort()
             which = order[torch.searchsorted(marks[order], first.double()).clamp(max=len(marks) - 1)]
             copied = (marks[which] == first.double()) & (marks.roll(-1)[which] == second.double())
-            if (twin and twin_again) or bool((filled | copied)[changed].all()):
+            one_value = bool(filled[changed].all()) and len(first[changed].unique()) == 1 < int(changed.sum())
+            if (twin and twin_again) or one_value or (first.is_floating_point() and bool(copied[changed].all())):
                 movers.add(key)
         return movers
 
