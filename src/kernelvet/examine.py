@@ -28,7 +28,7 @@ from kernelvet.task.task import OWN, Task
 # Told the step that has begun (a gate's id, or a word), and the input at hand.
 Progress = Callable[[str, str], None]
 
-_DEGENERATE = "the task is degenerate: its output does not depend on its input, even with other weights"
+_DEGENERATE = "the task is degenerate: its input moves its output no more than rounding does, even with other weights"
 _UNCONFINED = "The candidate was not confined."
 _NO_VALUES = ("RES-01", "RES-02", "MEM-01", "MEM-02", "INT-01", "INT-03")
 
@@ -111,7 +111,8 @@ def _run(
         raise RuntimeError(f"the reference cannot be recorded: {one_line(error)}") from error
     rungs = baseline.stand_ins(reference)
     if not rungs:
-        outcome.doubt = outcome.unrun = _DEGENERATE
+        smaller = reference.sizer.own.cost > baseline.COSTLIEST_STAND_IN[options.device]
+        outcome.doubt = outcome.unrun = _DEGENERATE + " (only smaller sizes were tried)" * smaller
         return None
     lab = outcome.lab = Lab(reference, runners.usual, candidate.prebuilt, options)
     lab.runners = runners

@@ -6,8 +6,9 @@ wrong gradient is `fragile`, and a backward that raises is a note.
 **Why.** `loss.sum().backward()` sends a gradient of all ones, and fresh weights are ones too. Both hide a missing
 factor, and training then drifts with no error to show for it.
 
-**Tried with** a random upstream gradient, on the task's inputs, with both signs and random weights, at a ragged shape,
-and on large values. A weight that the candidate keeps transposed or folded has no comparable gradient, and is left out.
+**Tried with** a random upstream gradient, on the task's inputs, with both signs and random weights, at a ragged shape
+and a long one, on large and far-off values, and on integers at and past the ends of their range. A weight that the
+candidate keeps transposed or folded has no comparable gradient, and is left out.
 
 ```python
 g = tl.load(grad_ptr)            # fails: every row gets the first row's upstream gradient
@@ -21,7 +22,7 @@ from dataclasses import replace
 
 from kernelvet.gates.gate import Gate, Inquiry
 from kernelvet.probes.shapes import ragged
-from kernelvet.probes.values import SIGNED, scaled
+from kernelvet.probes.values import INTEGER_PATTERNS, SIGNED, offset, scaled
 
 
 def inspect(inquiry: Inquiry) -> None:
@@ -41,9 +42,11 @@ def inspect(inquiry: Inquiry) -> None:
         signed = next(inquiry.at_once(plain, SIGNED), plain)
         if inquiry.serves(signed):
             inquiry.expect(replace(signed, gradients=True))
-    for large in inquiry.at_once(base, scaled(50)):
-        if lab.run(large).explained:
-            inquiry.expect(replace(large, gradients=True))
+    uneven = replace(base, sizes=ragged(lab.sizer, base.sizes))
+    values = [*inquiry.at_once(base, scaled(50), *INTEGER_PATTERNS), *inquiry.at_once(uneven, offset(-2e4))]
+    for forward in [*values, *inquiry.long_axes()]:
+        if lab.run(forward).explained:
+            inquiry.expect(replace(forward, gradients=True))
 
 
 GATE = Gate("CMP-02", "have the right gradients", 1, __doc__, inspect)

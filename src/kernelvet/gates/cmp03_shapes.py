@@ -3,10 +3,11 @@
 **Why.** Benchmarks use round sizes. A missing mask, a dropped last block or one block for a whole row all work there,
 and fail in silence on the next model's sizes.
 
-**Tried with** primes, a power of two plus and minus one, tiny sizes, each dimension past the task's own and at 1, a
-square input made oblong, a leading dimension past 65,535, and an empty batch. Shapes come from running the task file
-again with other size constants, and the models are rebuilt to match. Ragged shapes also get negative values, which
-show a wrong fill for masked lanes. A Python exception is a note; a failed launch is a failure.
+**Tried with** primes, a power of two plus and minus one, tiny sizes, each dimension past the task's own and at 1, the
+innermost past 6,000, a square input made oblong, a leading dimension past 65,535, and an empty batch. Shapes come from
+running the task file again with other size constants, and the models are rebuilt to match. Ragged shapes also get
+negative, tiny and far-off values, which show a wrong fill for masked lanes. A Python exception is a note; a failed
+launch is a failure.
 
 ```python
 for k in range(0, K // STEP * STEP, STEP):    # fails: drops the tail of K = 45
@@ -21,8 +22,10 @@ from dataclasses import replace
 
 from kernelvet.gates.gate import Gate, Inquiry
 from kernelvet.probes.probe import Probe
-from kernelvet.probes.values import NEGATIVE
+from kernelvet.probes.values import NEGATIVE, offset, scaled
 from kernelvet.task.task import OWN
+
+_FAR_FROM_A_FILL = (scaled(1e-8), offset(-2e4))
 
 
 def inspect(inquiry: Inquiry) -> None:
@@ -41,9 +44,10 @@ def inspect(inquiry: Inquiry) -> None:
     for turn, plain in enumerate(inquiry.other_shapes()):
         inquiry.expect(plain)
         if turn < 2 and lab.run(plain).explained:
-            for negative in inquiry.at_once(plain, NEGATIVE):
-                if lab.run(replace(base, values=NEGATIVE)).explained:
-                    inquiry.expect(negative)
+            for unusual in inquiry.at_once(plain, NEGATIVE, *(_FAR_FROM_A_FILL if turn == 0 else ())):
+                if lab.run(replace(base, values=unusual.values)).explained:
+                    inquiry.expect(unusual)
+    inquiry.expect_all(inquiry.long_axes())
     if (pair := inquiry.long_sums()) and not lab.run(pair[0]).usable:
         inquiry.expect(pair[0])
     if not inquiry.probes and not inquiry.not_tried:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from kernelvet.judge.lab import Lab
 from kernelvet.judge.reference import SMALL
 from kernelvet.judge.trial import Trial
 from kernelvet.probes.probe import Probe
-from kernelvet.probes.shapes import long_reductions, varied
+from kernelvet.probes.shapes import long_axes, long_reductions, varied
 from kernelvet.probes.values import SIGNED, Pattern
 from kernelvet.report.model import Finding, GateResult, Severity, Status
 from kernelvet.task.task import OWN
@@ -110,6 +111,11 @@ class Inquiry:
         for turn, sizes in enumerate(dict.fromkeys(varied(lab.sizer, base.sizes, self.budget))):
             if sizes not in (base.sizes, OWN):
                 yield replace(base, sizes=sizes, config=0 if turn % configs in wrong else turn % configs)
+
+    def long_axes(self) -> Iterator[Probe]:
+        for choices in long_axes(self.lab.sizer, self.base.sizes, self.budget):
+            probes = [replace(self.base, sizes=sizes) for sizes in choices]
+            yield from itertools.islice((p for p in probes if self.lab.run(p).status != "refused"), 1)
 
     def every_trial(self, *probes: Probe) -> list[Trial]:
         """These probes' trials, and then those that other gates have run."""

@@ -13,7 +13,7 @@ from kernelvet.task import weights
 from kernelvet.task.task import OWN, Sizes
 
 # Costs, in the units of `Measure.cost`.
-_COSTLIEST_STAND_IN = {"cpu": 2**24, "cuda": 2**28}
+COSTLIEST_STAND_IN = {"cpu": 2**24, "cuda": 2**28}
 _COSTLIEST_ON_A_CPU = 3 * 2**22
 _COSTLIEST_SAMPLED_ON_A_CPU = 2**29
 _LARGEST_ON_A_CPU = 2**26  # elements
@@ -26,7 +26,7 @@ def stand_ins(reference: Reference) -> list[Sizes]:
 
     Shrinking can make a sound task degenerate, as when a softmax is left with one column.
     """
-    limit = _COSTLIEST_STAND_IN[reference.device]
+    limit = COSTLIEST_STAND_IN[reference.device]
     first, *others = reference.ladder
     rungs = [first, *(sizes for sizes in others if reference.sizer.cost(sizes) <= limit)]
     while rungs and not reference.informative(rungs[0]):

@@ -11,6 +11,7 @@ from kernelvet.task.task import Sizes
 _PRIMES = (3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 43, 53, 61, 67, 79, 97, 113, 131, 193, 257, 389, 521, 769, 1031)
 _MOST_DIMENSIONS = 5
 _PAST_A_GRID_AXIS = 65_537
+_PAST_A_BLOCK = (6_543, 3_435)  # odd, and so is what is left of them by blocks of 512 or more
 _LONG = (16_384, 2_048)
 
 
@@ -65,6 +66,12 @@ def varied(sizer: Sizer, base: Sizes, budget: float) -> Iterator[Sizes]:
         yield tall
     if sizer.batch and (empty := sizer.change(base, sizer.batch.at(0))):
         yield empty
+
+
+def long_axes(sizer: Sizer, base: Sizes, budget: float) -> Iterator[list[Sizes]]:
+    """For each innermost dimension: past the usual caps on a block, and then less, for a kernel that refuses that."""
+    for dimension in [d for d in _innermost_first(sizer) if d.in_inputs and d != sizer.batch][:2]:
+        yield [sizes for length in _PAST_A_BLOCK if (sizes := sizer.fit(base, dimension.at(length), budget))]
 
 
 def _untied(sizer: Sizer, base: Sizes) -> Iterator[Sizes]:

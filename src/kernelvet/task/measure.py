@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,7 @@ class Measure:
     largest: int  # elements in the largest tensor
     reduction: int  # terms in the longest sum
     steps: int  # operations
+    on_meta: bool = False  # it ran with no values
 
 
 class _TooCostly(BaseException):
@@ -154,8 +155,10 @@ def measure(variant: Variant, own: Measure | None = None) -> Measure:
         with contextlib.suppress(_TooCostly), _UnrolledOnce(meter := _Meter(quick, most_steps)):
             return _run(variant, "cpu", meter)
         # The meta device has no values, and the reference may need them. Then a real run tells.
-        with contextlib.suppress(Exception), _UnrolledOnce(meter := _Meter(math.inf, most_steps)):
-            return _run(variant, "meta", meter)
+        # If the task's own sizes needed no values, a failure without them is a refusal.
+        excused = () if own and own.on_meta else (Exception,)
+        with contextlib.suppress(*excused), _UnrolledOnce(meter := _Meter(math.inf, most_steps)):
+            return replace(_run(variant, "meta", meter), on_meta=True)
         with contextlib.suppress(_TooCostly):
             return _run(variant, "cpu", _Meter(_REAL_AT_MOST, most_steps))
         return _run(variant, "cpu", _Meter(math.inf, most_steps), forward=False)
