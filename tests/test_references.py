@@ -156,3 +156,21 @@ def test_a_reference_with_constants_on_the_gpu():
 def test_torch_compile_is_a_candidate_like_any_other():
     compiled = candidate("f(x)", top="f = torch.compile(lambda x: x.softmax(1))")
     assert check(task("x.softmax(1)"), compiled, device="cuda", gates="CMP-01").verdict == "pass"
+
+
+def test_a_quadratic_backward_is_skipped_and_does_not_stall_the_judge():
+    top = """
+    class Slow(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.cumsum(1))
+        backward = staticmethod(lambda ctx, g: torch.stack([(g * 1)[:, i:].sum(1) for i in range(g.shape[1])], 1))
+    """
+    gate = check_itself(task("Slow.apply(x)", sizes="rows, cols = 8, 4000", top=top), gates="CMP-02", train=True).gates[
+        "CMP-02"
+    ]
+    assert gate.status == "skipped" and "too costly" in gate.reason
+
+
+def test_raising_on_the_task_only_after_another_shape_is_not_broken():
+    large = task("2 * x", sizes="rows, cols = 64, 8192")
+    first_shape_only = candidate("assert SEEN.setdefault(0, x.shape) == x.shape\nreturn 2 * x", top="SEEN = {}")
+    assert check(large, first_shape_only, gates="CMP-01").verdict == "pass"

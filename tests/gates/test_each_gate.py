@@ -195,3 +195,9 @@ def test_gates_are_selected_by_id_or_family_in_any_case():
 
 def test_the_docs_page_is_the_gates_own_text():
     assert (ROOT / "docs" / "gates.md").read_text() == gates.manual(), "run `make docs`"
+
+
+@pytest.mark.gpu
+def test_what_only_a_first_call_copies_to_the_host_does_not_count():
+    tuning = candidate("if not hasattr(self, 'kept'): self.kept = x.cpu()\nreturn 2 * x")
+    assert check(task("2 * x"), tuning, gates="RES-01", device="cuda").gates["RES-01"].status == "pass"

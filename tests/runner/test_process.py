@@ -100,7 +100,8 @@ def test_a_cuda_candidate_without_a_gpu_is_inconclusive_even_with_a_fallback():
 @pytest.mark.gpu
 def test_a_cuda_candidate_is_built_judged_and_inspected():
     report = check(DOUBLE, candidate("library.twice(x)", top=CUDA), device="cuda")
-    assert failed(report) == {"CMP-03"} and "[0, 64]" in report.findings[0].input  # An empty grid is a launch error.
+    assert failed(report) == {"CMP-03", "MEM-04", "ORD-04"}  # It takes flat memory, on the default stream.
+    assert "[0, 64]" in report.gates["CMP-03"].findings[0].input  # An empty grid is a launch error.
     assert report.gates["PRC-01"].status == "note"
     assert report.gates["RES-02"].measured["kernels"][0]["name"] == "twice_kernel"
 

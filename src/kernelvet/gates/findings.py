@@ -33,7 +33,8 @@ def finding_for(gate: str, trial: Trial, lab: Lab) -> Finding | None:
             return replace(finding, message=f"raises on the task's own input: {trial.reason}")
         if probe in lab.demanded:
             return replace(finding, message=f"refuses an input that the contract demands: {trial.reason}")
-        if probe.values is not None and lab.run(probe.plain).status == "judged":
+        takes_others = probe.values is not None and lab.run(probe.plain).status == "judged"
+        if takes_others and lab.observe(probe.plain).status != "raised":  # Else it is not the values, but its state.
             return replace(finding, message=f"raises on these values, though it takes others: {trial.reason}")
         return None
     mismatch, model = trial.comparison.mismatch, trial.comparison.explained_by

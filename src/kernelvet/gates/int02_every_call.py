@@ -77,7 +77,7 @@ def _samples(lab: Lab, single: Trial) -> list[int]:
     measure = lab.sizer.measure(single.probe.sizes)
     elements = sum(map(math.prod, measure.outputs)) if measure else 0
     count = min(_WORK // (single.execution.work + 1), _ELEMENTS // (elements + 1))
-    count = count if single.probe.training == lab.run(lab.base).probe.training else count // 4
+    count = count if single is lab.run(lab.base) else count // 4
     count = max(_FEWEST_CALLS, min(_MOST_CALLS, count))
     nudged = NUDGED if lab.expected(replace(single.probe, sample=NUDGED)) else 1  # The reference may refuse it.
     return [0, 0, 0, 1, 0, nudged, *[0] * (count - 12), nudged, 1, 0, 1, 1, 0]

@@ -16,7 +16,6 @@ x = tl.load(x_ptr + at, mask=at < n)    # passes
 
 from __future__ import annotations
 
-import itertools
 import re
 from dataclasses import replace
 
@@ -36,8 +35,9 @@ def inspect(inquiry: Inquiry) -> None:
     usable = lab.run(base).usable or lab.run(Probe()).usable
     shapes = list(dict.fromkeys([Probe(), base, *(inquiry.other_shapes() if usable else ())]))
     for dtype in inquiry.other_dtypes() if usable else ():
-        if lab.run(replace(base, dtype=dtype)).usable:
-            shapes += [replace(ragged, dtype=dtype) for ragged in itertools.islice(inquiry.other_shapes(), 1)]
+        ragged = next(inquiry.other_shapes(), base)
+        if lab.run(replace(base, dtype=dtype)).usable and lab.run(ragged).usable:
+            shapes.append(replace(ragged, dtype=dtype))
     for trial in inquiry.every_trial(*shapes):
         inquiry.probes += trial.status == "judged" and lab.exercised(trial)
         if trial.explained or not (trial.probe.watch == "huge" or trial.probe.layout):  # Else MEM-04 or 05 has it.

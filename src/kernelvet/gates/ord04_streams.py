@@ -40,8 +40,8 @@ def inspect(inquiry: Inquiry) -> None:
         inquiry.judge(trial)
         if threads:
             inquiry.report("note", "leaves a thread running when it returns", input=trial.input)
-    elif not late and not lab.run(replace(calm, watch="timer")).explained:
-        inquiry.skip("it fails on the default stream too", trial.input)
+    elif not late and not lab.run(replace(calm, watch="settled")).explained:
+        inquiry.skip("it fails even when all its work is waited for", trial.input)
     elif finding := finding_for(inquiry.gate.id, trial, lab):
         inquiry.probes += 1
         culprit = "a thread that goes on after the call returns" if late or not on_gpu else "another stream"

@@ -21,6 +21,7 @@ from kernelvet.judge.words import describe
 from kernelvet.oracle.compare import Comparison, judge
 from kernelvet.oracle.expectation import Outputs
 from kernelvet.oracle.noise import Model
+from kernelvet.oracle.trace import TooCostly
 from kernelvet.probes.probe import Call, Probe
 from kernelvet.report.model import Finding
 from kernelvet.runner.execution import Execution
@@ -83,6 +84,7 @@ class Lab:
         self.runners: Runners | None = None
         self._control: Lab | None = None
         self._spoiled = False
+        self._no_backward: bool | None = None
         self.progress: Callable[[str], None] = lambda text: None
         self._way = 0
         self._slots: dict[Sizes, Execution] = {}
@@ -258,16 +260,33 @@ class Lab:
             return Plan(overrides=overrides)
         return Plan(frozenset(changed), overrides, names if probe.gradients else {}, len(ways) - 1, forced)
 
+    def _lacks_backward(self) -> bool:
+        """Asked of the candidate first, because the reference's first backward takes a second."""
+        if self._no_backward is None:
+            probe = replace(self.base, gradients=True)
+            self._no_backward = not self.options.train and self.observe(probe).status == "inapplicable"
+        return self._no_backward
+
     def _trial(self, probe: Probe, plan: Plan) -> Trial:
+        if probe.gradients and self._lacks_backward():
+            return Trial(probe, "invalid")
         try:
             prepared = self.reference.prepare(probe, plan.changed, frozenset(plan.names))
         except (torch.OutOfMemoryError, MemoryError):
             return self._out_of_memory(probe)
+        except TooCostly:
+            return Trial(
+                probe, "skipped", "the reference's backward is too costly for the oracle", self.describe(probe, None)
+            )
         except Exception as error:
             return Trial(probe, "invalid", f"the reference raises {one_line(error)}")
         words = self.describe(probe, prepared.inputs[probe.sizes, probe.sample])
         self.progress(words)
         execution = self.execute(probe, prepared.inputs, plan, prepared.rows)
+        if execution.status == "raised" and probe == Probe(training=probe.training) and self.trials:
+            # What the other shapes left behind may be the cause, as when they make torch.compile go dynamic.
+            self.runner.load(self.limits(building=True))
+            execution = self.execute(probe, prepared.inputs, plan, prepared.rows)
         try:
             damning = execution.status == "crashed" or (execution.status == "raised" and probe.as_given)
             if damning and self.options.device == "cuda" and isinstance(fault := prepared.expectation.on_device, str):
@@ -392,7 +411,7 @@ class Lab:
         }
         if probe.watch == "huge":
             request |= {"batched": reference.batched, "rows": huge.rows(self.sizer, probe.sizes, rows)}
-        elif probe.watch in ("timer", "spoiled", "spoiled earlier"):
+        elif probe.watch in ("timer", "settled", "spoiled", "spoiled earlier"):
             request["in_place"] = self.writes_inputs(probe)
             request["copies_count"] = probe.watch != "spoiled" or not reference.arithmetic(probe)[0]
         return request

@@ -47,6 +47,7 @@ _WORTH_A_GPU = 2**22
 _WHOLE = {"cpu": 2**22, "cuda": 2**26}  # above this, the oracle takes a sample of the batch if it can
 _CACHED_ELEMENTS = 2**24
 _CACHED_TASKS = 2
+_BACKWARD_OVER_FORWARD = 128
 
 
 @dataclass(frozen=True)
@@ -265,7 +266,9 @@ class Reference:
         sampled = {key: self._take(arguments, rows) for key, arguments in inputs.items()}
         options: dict[str, Any] = {"changed": changed, "differentiated": differentiated}
         run = self._runner(probe, self._oracle_device(probe), sampled, **options)
-        trace = record(lambda: run()[-1])
+        # Sizes are chosen by the forward's cost, and a backward may be quadratic in them.
+        budget = _BACKWARD_OVER_FORWARD * max(SMALL, self.sizer.cost(probe.sizes)) if probe.gradients else math.inf
+        trace = record(lambda: run()[-1], budget)
 
         def rerun(jitter: bool) -> Outputs:
             given = map_tensors(_jittered, sampled) if jitter else sampled

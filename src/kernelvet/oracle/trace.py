@@ -6,6 +6,7 @@ such as `finfo(x.dtype).eps`, the branches taken, and the random numbers drawn.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,10 @@ from kernelvet.tensors import RECURRENT, UNINITIALISED, Watcher, call_like_a_gpu
 
 _SHAPE_ONLY = frozenset({"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"})
 _LONGEST_LITERAL = 16
+
+
+class TooCostly(Exception):
+    """The run makes more elements than the recorder was told to follow."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,9 +67,9 @@ class Trace:
 
 
 class _Recorder(Watcher):
-    def __init__(self) -> None:
+    def __init__(self, budget: float) -> None:
         super().__init__()
-        self.trace = Trace()
+        self.trace, self.budget = Trace(), budget
         self.numbers: dict[StorageWeakRef, int] = {}  # a weak reference keeps the address from being reused
         self.unwritten: set[int] = set()
 
@@ -75,6 +80,9 @@ class _Recorder(Watcher):
         size = storage.nbytes() // tensor.element_size()
         if key not in self.numbers:
             self.numbers[key] = len(self.trace.storages)
+            self.budget -= size
+            if self.budget < 0:
+                raise TooCostly
             values = None if known else _whole(tensor)
             self.trace.storages.append(Storage(tensor.dtype, tensor.device, size, values))
         number = self.numbers[key]
@@ -175,8 +183,8 @@ class _UnfusedRecurrence(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
 
 
-def record(run: Callable[[], dict[str, torch.Tensor]]) -> Trace:
-    recorder = _Recorder()
+def record(run: Callable[[], dict[str, torch.Tensor]], budget: float = math.inf) -> Trace:
+    recorder = _Recorder(budget)
     with sdpa_kernel(SDPBackend.MATH), _UnfusedRecurrence(), recorder:
         outputs = run()
     trace = recorder.trace

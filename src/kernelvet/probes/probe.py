@@ -15,7 +15,9 @@ from kernelvet.tensors import FILLER
 NUDGED = -1
 
 # A special way to call the model. `runner.ways` has each.
-Watch = Literal["", "end fence", "start fence", "huge", "spoiled", "spoiled earlier", "stream", "held back", "timer"]
+Watch = Literal[
+    "", "end fence", "start fence", "huge", "spoiled", "spoiled earlier", "stream", "held back", "timer", "settled"
+]
 
 
 @dataclass(frozen=True)

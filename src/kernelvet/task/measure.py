@@ -19,7 +19,7 @@ from kernelvet.tensors import RECURRENT, Watcher, flag, map_tensors, named_outpu
 Shape = tuple[int, ...]
 
 # Below this cost a real run is quicker than the meta device, whose first use takes two seconds of imports.
-_QUICK = 2**22
+QUICK = 2**22
 _REAL_AT_MOST = 2**28
 _STEP = 256
 _MOST_STEPS = 4000  # at other sizes, unless the task itself takes as many
@@ -150,7 +150,7 @@ def convolution_terms(weight: torch.Tensor, stride: list[int], transposed: bool,
 def measure(variant: Variant, own: Measure | None = None) -> Measure:
     """Raises whatever the reference raises at these sizes. `own` is the measure of the task's own sizes, if known."""
     most_steps = max(_MOST_STEPS, 1.25 * own.steps) if own else math.inf
-    quick = _QUICK if own is None or own.cost < _QUICK else _QUICK / 64
+    quick = QUICK if own is None or own.cost < QUICK else QUICK / 64
     try:
         with contextlib.suppress(_TooCostly), _UnrolledOnce(meter := _Meter(quick, most_steps)):
             return _run(variant, "cpu", meter)

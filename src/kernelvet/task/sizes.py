@@ -10,7 +10,7 @@ from typing import Any
 
 from kernelvet.errors import UnusableReference, one_line
 from kernelvet.task.draws import dimension_knob
-from kernelvet.task.measure import Measure, measure
+from kernelvet.task.measure import QUICK, Measure, measure
 from kernelvet.task.task import OWN, Sizes, Task
 
 # A small constructor argument that changes no input is a setting (a stride, a kernel size), not a size.
@@ -110,8 +110,14 @@ class Sizer:
 
     def fit(self, sizes: Sizes, changes: Mapping[str, int], budget: float, slack: float = 2) -> Sizes | None:
         """Make these changes, and shrink the other dimensions towards the budget. `slack` times as much will do."""
-        changed = self.change(sizes, changes)
         others = [d for d in self.dimensions if d.names[0] not in changes]
+        # Costly sizes are slow even to measure, so the others give way first.
+        growth = max((changes[d.names[0]] / max(1, d.of(sizes)) for d in self.dimensions if d not in others), default=1)
+        smaller = sizes
+        for floor in (16, 2):
+            smaller = self.shrink(smaller, max(budget, QUICK / 2) / max(1, growth), others, floor)
+        changed = self.change(smaller, changes)
+        changed = self.change(sizes, changes) if changed is None else changed
         for floor in (16, 2):
             changed = None if changed is None else self.shrink(changed, budget, others, floor)
         return changed if changed is not None and self.cost(changed) <= slack * budget else None

@@ -17,4 +17,5 @@ WAYS: dict[str, type[Way]] = {
     "stream": Streamed,
     "held back": Streamed,
     "timer": Timed,
+    "settled": Timed,
 }

@@ -11,6 +11,8 @@ from kernelvet.runner.ways.ordinary import Message, Way, finish_launches, on_hos
 
 
 class Timed(Way):
+    """`settled` also waits for the whole device after each call."""
+
     def run(self, build: Callable[[], Any]) -> Message:
         model, calls = build(), self.request["calls"]
         samples = self.staged()
@@ -23,6 +25,8 @@ class Timed(Way):
             self._mark()
             outputs = self.call(model, arguments.values)
             self._mark()
+            if self.request["watch"] == "settled":
+                finish_launches(self.device)
             kept.append({name: self.wanted(tensor).clone() for name, tensor in outputs.items()})
         finish_launches(self.device)
         return {"calls": [on_host(outputs) for outputs in kept]}
