@@ -110,9 +110,9 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--out", type=Path, help="by default, .scratch/mutants/DEVICE-SEED")
+    parser.add_argument("--out", type=Path, help="by default, build/mutants/DEVICE-SEED")
     args = parser.parse_args()
-    args.out = args.out or ROOT / ".scratch" / "mutants" / f"{args.device}-{args.seed}"
+    args.out = args.out or ROOT / "build" / "mutants" / f"{args.device}-{args.seed}"
     (args.out / "sources").mkdir(parents=True, exist_ok=True)
 
     standard = _standard(args, everyone := originals())

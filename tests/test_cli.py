@@ -1,4 +1,5 @@
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -117,3 +118,11 @@ def test_the_demo_from_a_cold_start():
     wrong = demo("plausible.py")
     assert (wrong.returncode, wrong.stderr) == (1, "")
     assert wrong.stdout.partition(", by up to")[0] in (ROOT / "README.md").read_text()
+
+
+def test_a_report_prints_in_an_ascii_locale(tmp_path):
+    (tmp_path / "contract.toml").write_text('[waive]\nEXC-02 = "naïve"', encoding="utf-8")
+    command = [sys.executable, "-m", "kernelvet", "check", "reference.py", "correct.py", "--gates", "ORD-03"]
+    command += ["--contract", tmp_path / "contract.toml"]
+    done = subprocess.run(command, cwd=EXAMPLES, capture_output=True, env={**os.environ, "PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 0 and rb"na\xefve" in done.stdout

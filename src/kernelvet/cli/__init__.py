@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import signal
 import sys
 from typing import Annotated, NoReturn
@@ -43,6 +44,8 @@ def _fail(message: str, code: int) -> NoReturn:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the scratch folder is removed.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A report may quote text that the locale cannot spell.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except KernelvetError as error:
