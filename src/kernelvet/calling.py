@@ -9,7 +9,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from kernelvet.construction import model_tensors
-from kernelvet.tensors import leaves, map_tensors, named_outputs
+from kernelvet.tensors import map_tensors, named_inputs, named_outputs
 
 
 class NoBackward(Exception):
@@ -23,7 +23,7 @@ def forward(model: Any, inputs: Sequence[Any]) -> dict[str, torch.Tensor]:
 
 def afterwards(inputs: Sequence[Any], names: Sequence[str], wanted: Sequence[str]) -> dict[str, torch.Tensor]:
     """Inputs that the call may have written to, as further outputs."""
-    given = {name + path: leaf for name, argument in zip(names, inputs) for path, leaf in leaves(argument)}
+    given = named_inputs(inputs, names)
     return {f"{name} after the call": given[name] for name in wanted}
 
 
@@ -42,20 +42,14 @@ def backward(
     `lent` receives each tensor that the model was handed, beside a copy from before. With `strided`, the inputs keep
     their gaps, and the upstream gradients have a step of 2.
     """
-    sources, lent = {}, {} if lent is None else lent
-    for name, argument in zip(names, inputs):
-        for path, leaf in leaves(argument):
-            if isinstance(leaf, torch.Tensor) and leaf.is_floating_point():
-                sources[f"gradient of {name}{path}"] = leaf.requires_grad_()
+    given, lent = named_inputs(inputs, names), {} if lent is None else lent
+    sources = {f"gradient of {name}": t.requires_grad_() for name, t in given.items() if t.is_floating_point()}
     held = {name: tensor for name, tensor, role in model_tensors(model) if role == "parameter"}
     sources.update({f"gradient of weight {label}": held[name] for label, name in weights.items() if name in held})
     with torch.enable_grad():
         # Cloned, because a model may work in place and a leaf may not be overwritten.
         copies = map_tensors(_with_its_strides if strided else torch.Tensor.clone, list(inputs))
-        for name, argument, copy in zip(names, inputs, copies):
-            for (path, before), (_, after) in zip(leaves(argument), leaves(copy)):
-                if isinstance(before, torch.Tensor):
-                    lent[name + path] = before, after
+        lent |= {name: (given[name], copy) for name, copy in named_inputs(copies, names).items()}
         outputs = named_outputs(model(*copies))
     if own_only and not _has_own_backward(outputs.values()):
         raise NoBackward

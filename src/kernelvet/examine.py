@@ -18,8 +18,8 @@ from kernelvet.judge.lab import Lab
 from kernelvet.judge.options import Options
 from kernelvet.judge.reference import reference_for, undisturbed
 from kernelvet.judge.runners import Runners
-from kernelvet.probes.probe import Probe
-from kernelvet.report.model import Finding, GateResult, Report, Verdict
+from kernelvet.probes.probe import TIMED, Probe
+from kernelvet.report.model import Finding, GateResult, Report, Verdict, gravest_first
 from kernelvet.runner.process import PROTECTIONS
 from kernelvet.task import terms
 from kernelvet.task.candidate import Candidate
@@ -150,8 +150,7 @@ def _run(
 
 def _keep(lab: Lab, candidate: Candidate, outcome: _Outcome) -> None:
     """Shrink, and store, each failed gate's gravest finding."""
-    failed = [gate.findings for gate in outcome.gates.values() if gate.status == "fail"]
-    gravest = [min(findings, key=lambda f: ("broken", "fragile", "note").index(f.severity)) for findings in failed]
+    gravest = [gravest_first(gate.findings)[0] for gate in outcome.gates.values() if gate.status == "fail"]
     lab.refresh()
     kept = counterexample.keep(lab, candidate, gravest, lab.options.save, lab.options.shrink)
     for name, gate in outcome.gates.items():
@@ -193,7 +192,7 @@ def _verdict(gates: dict[str, GateResult], doubt: str | None) -> Verdict:
 
 def _coverage(lab: Lab) -> float | None:
     answered = [t for t in lab.trials.values() if t.status in ("judged", "refused", "crashed")]
-    trials = {t.probe: t for t in answered if t.probe.watch != "timer"}.values()
+    trials = {t.probe: t for t in answered if t.probe.watch not in TIMED}.values()
     served = [t for t in trials if t.status != "refused" and (t.execution.launches or lab.options.allow_torch)]
     crashed = [t for t in trials if t.status == "crashed" and t not in served]
     return round((len(served) + len(crashed)) / len(trials), 3) if trials else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -73,6 +73,12 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, dict):
         value = list(value.values())
     return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
+
+
+def named_inputs(arguments: Sequence[Any], names: Sequence[str]) -> dict[str, torch.Tensor]:
+    """The tensors among a call's arguments, by names such as `x[1]`."""
+    found = (pair for name, argument in zip(names, arguments) for pair in leaves(argument, name))
+    return {name: leaf for name, leaf in found if isinstance(leaf, torch.Tensor)}
 
 
 def named_outputs(result: Any) -> dict[str, torch.Tensor]:

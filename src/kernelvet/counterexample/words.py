@@ -12,7 +12,6 @@ from kernelvet.counterexample.symptom import Symptom, without_numbers
 from kernelvet.counterexample.values import SIMPLIFIED
 from kernelvet.judge.lab import Lab
 from kernelvet.judge.trial import Trial
-from kernelvet.tensors import leaves
 
 _LISTED = 12  # elements of one tensor
 _EXCEPTIONS = 4
@@ -25,17 +24,12 @@ def in_words(lab: Lab, trial: Trial, symptom: Symptom) -> str:
 
 
 def _input(lab: Lab, trial: Trial) -> str:
-    probe, task = trial.probe, lab.reference.task
+    probe = trial.probe
     measure = lab.sizer.measure(probe.sizes)
     if measure is None or measure.largest > _MOST_ELEMENTS:
         return trial.input
     inputs = lab.reference.make_inputs(probe)[probe.sizes, probe.sample]
-    listings = [
-        listing(f"{task.argument_name(index)}{path}", leaf)
-        for index, argument in enumerate(inputs)
-        for path, leaf in leaves(argument)
-        if isinstance(leaf, Tensor) and leaf.numel()
-    ]
+    listings = [listing(name, tensor) for name, tensor in lab.reference.named(inputs).items() if tensor.numel()]
     shown = [text for text in listings if text][:_MOST_TENSORS]
     values = None if len(shown) == len(listings) else probe.values
     if values and values.name.startswith(SIMPLIFIED):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from kernelvet.construction import Slot
 from kernelvet.errors import one_line
 from kernelvet.judge import huge
 from kernelvet.judge.options import Options
+from kernelvet.judge.plan import Plan, plan_for
 from kernelvet.judge.reference import SMALL, Prepared, Reference
 from kernelvet.judge.runners import Runners
 from kernelvet.judge.trial import Trial
@@ -22,7 +23,7 @@ from kernelvet.oracle.compare import Comparison, judge
 from kernelvet.oracle.expectation import Outputs
 from kernelvet.oracle.noise import Model
 from kernelvet.oracle.trace import TooCostly
-from kernelvet.probes.probe import Call, Probe
+from kernelvet.probes.probe import SPOILING, TIMED, Call, Probe
 from kernelvet.report.model import Finding
 from kernelvet.runner.execution import Execution
 from kernelvet.runner.process import Limits, Runner
@@ -46,17 +47,6 @@ class _Stop(Exception):
 
     def __init__(self, execution: Execution) -> None:
         self.execution = execution
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How one probe gives both models the same weights."""
-
-    changed: frozenset[str] = frozenset()  # the reference's tensors that get other values
-    overrides: dict[int, torch.Tensor] = field(default_factory=dict)  # of the candidate's slots
-    names: dict[str, str] = field(default_factory=dict)  # the candidate's name for each weight that has a gradient
-    other_ways: int = 0
-    certain: bool = True
 
 
 class Lab:
@@ -126,7 +116,7 @@ class Lab:
         """Run the candidate on a probe that the reference is known to take, and leave the judging to the caller."""
         if limited := self._limited(probe):
             return Execution("unjudged", limited.reason)
-        self._spoiled |= probe.watch.startswith("spoiled")
+        self._spoiled |= probe.watch in SPOILING
         try:
             return self.execute(
                 probe, self.reference.make_inputs(probe, calls), None, self.reference.rows(probe), calls
@@ -136,7 +126,7 @@ class Lab:
 
     def exercised(self, trial: Trial) -> bool:
         """False if the candidate, whose launches show on other probes, left this one to PyTorch."""
-        if self.options.allow_torch or trial.execution.launches or trial.probe.watch == "timer":
+        if self.options.allow_torch or trial.execution.launches or trial.probe.watch in TIMED:
             return True
         return not any(other.execution.launches for other in self.trials.values())
 
@@ -244,21 +234,7 @@ class Lab:
     def _weights(self, probe: Probe, way: int) -> Plan:
         if not (probe.weights or probe.gradients or self.matching.links):
             return Plan()
-        sizes = probe.calls[0].sizes
-        theirs, ours = self._slot_pair(sizes)
-        ways, forced = weights.settable(self.matching, theirs, ours)
-        targets = ways[min(way, len(ways) - 1)]
-        names = {name: t.name for name, t in targets.items() if t.name and not t.transposed}
-        shapes = {slot.name: slot.shape for slot in ours}
-        names = {s.name: names[s.name] for s in theirs if s.name in names and s.shape == shapes[names[s.name]]}
-        known = targets.keys() | weights.dropped(targets, theirs, ours)
-        changed = self.reference.trainable(sizes) & known if probe.weights else frozenset[str]()
-        linked = weights.linked_targets(self.matching, ours)
-        chosen = {name: target for name, target in targets.items() if name in changed or name in linked}
-        overrides = weights.overrides(chosen, self.reference.weights(sizes, frozenset(changed))) if chosen else {}
-        if not (probe.weights or probe.gradients):
-            return Plan(overrides=overrides)
-        return Plan(frozenset(changed), overrides, names if probe.gradients else {}, len(ways) - 1, forced)
+        return plan_for(probe, self.reference, self.matching, way, *self._slot_pair(probe.calls[0].sizes))
 
     def _lacks_backward(self) -> bool:
         """Asked of the candidate first, because the reference's first backward takes a second."""
@@ -395,7 +371,7 @@ class Lab:
             "training": probe.training,
             "inputs": [layout.applied(arguments, probe.laid) for arguments in given] if layout else given,
             "offsets": [layout.offset * chosen for chosen in layout.chosen(given[0], probe.laid)] if layout else [],
-            "names": [reference.task.argument_name(index) for index in range(count)],
+            "names": reference.names(count),
             "calls": [(order.index((c.sizes, c.sample)), reference.call_seed(c), c.training) for c in calls],
             "gradients": gradients if probe.gradients else None,
             "rows": rows,
@@ -411,7 +387,7 @@ class Lab:
         }
         if probe.watch == "huge":
             request |= {"batched": reference.batched, "rows": huge.rows(self.sizer, probe.sizes, rows)}
-        elif probe.watch in ("timer", "settled", "spoiled", "spoiled earlier"):
+        elif probe.watch in (*TIMED, *SPOILING):
             request["in_place"] = self.writes_inputs(probe)
             request["copies_count"] = probe.watch != "spoiled" or not reference.arithmetic(probe)[0]
         return request

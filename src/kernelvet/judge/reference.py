@@ -33,8 +33,8 @@ from kernelvet.tensors import (
     SPLIT_SUMS_IN_16_BITS,
     differing,
     flag,
-    leaves,
     map_tensors,
+    named_inputs,
     return_device_memory,
     same_bits,
     seed_all,
@@ -139,8 +139,15 @@ class Reference:
 
     def gradient_request(self, count: int, names: Mapping[str, str], own_only: bool) -> dict[str, Any]:
         """The arguments of `calling.backward` for a call with `count` inputs."""
-        labels = [self.task.argument_name(index) for index in range(count)]
-        return {"names": labels, "weights": dict(names), "seed": derive(self.seed, "upstream"), "own_only": own_only}
+        seed = derive(self.seed, "upstream")
+        return {"names": self.names(count), "weights": dict(names), "seed": seed, "own_only": own_only}
+
+    def names(self, count: int) -> list[str]:
+        """Of a call's arguments."""
+        return [self.task.argument_name(index) for index in range(count)]
+
+    def named(self, arguments: Sequence[Any]) -> dict[str, torch.Tensor]:
+        return named_inputs(arguments, self.names(len(arguments)))
 
     # Running it
 
@@ -174,8 +181,7 @@ class Reference:
                         outputs = calling.backward(model, arguments, **request)
                     else:
                         outputs = calling.forward(model, arguments)
-                        names = [self.task.argument_name(index) for index in range(len(arguments))]
-                        outputs |= calling.afterwards(arguments, names, probe.afterwards)
+                        outputs |= calling.afterwards(arguments, self.names(len(arguments)), probe.afterwards)
                     results.append(outputs if len(calls) == 1 else map_tensors(torch.Tensor.clone, outputs))
             return results
 
@@ -220,12 +226,7 @@ class Reference:
         small = Probe(self.ladder[0] if self.sizer.cost(probe.sizes) > _WORTH_A_GPU else probe.sizes)
         small = replace(small, dtype=probe.dtype, training=probe.training)
         arguments = self.make_inputs(small)[small.sizes, 0]
-        named = {
-            self.task.argument_name(index) + path: (leaf, leaf._version, leaf.clone())
-            for index, argument in enumerate(arguments)
-            for path, leaf in leaves(argument)
-            if isinstance(leaf, torch.Tensor)
-        }
+        named = {name: (tensor, tensor._version, tensor.clone()) for name, tensor in self.named(arguments).items()}
         with cuda_as("cpu"):
             calling.forward(self._model(small, frozenset(), "cpu"), arguments)
         return {name for name, (now, version, then) in named.items() if now._version != version or differing(now, then)}

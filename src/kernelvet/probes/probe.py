@@ -18,6 +18,9 @@ NUDGED = -1
 Watch = Literal[
     "", "end fence", "start fence", "huge", "spoiled", "spoiled earlier", "stream", "held back", "timer", "settled"
 ]
+STREAMED = ("stream", "held back")
+TIMED = ("timer", "settled")  # launches are not counted there
+SPOILING = ("spoiled", "spoiled earlier")
 
 
 @dataclass(frozen=True)
@@ -66,5 +69,5 @@ class Probe:
     def as_given(self) -> bool:
         """Whether a failure here is a failure on the task itself."""
         own = all(call.sizes == OWN for call in self.calls) and self.dtype is None and self.training is None
-        usual = self.layout is None and self.watch not in ("huge", "stream", "held back")
+        usual = self.layout is None and self.watch not in ("huge", *STREAMED)
         return own and usual and (self.values is None or self.values.ordinary)

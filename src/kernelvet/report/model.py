@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 SCHEMA = 1
 
@@ -31,6 +32,10 @@ class Finding:
     replay: str | None = None
     smallest: str | None = None  # the simplest input found that shows the same fault
     saved: str | None = None  # the folder that holds it
+
+
+def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: -get_args(Severity).index(finding.severity))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,8 +68,7 @@ class Report:
     @property
     def findings(self) -> list[Finding]:
         """Every gate's findings, the gravest first."""
-        everything = [finding for gate in self.gates.values() for finding in gate.findings]
-        return sorted(everything, key=lambda finding: ("broken", "fragile", "note").index(finding.severity))
+        return gravest_first(finding for gate in self.gates.values() for finding in gate.findings)
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema": SCHEMA, **dataclasses.asdict(self)}

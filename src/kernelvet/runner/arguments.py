@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from kernelvet.runner.execution import BETWEEN_ELEMENTS
-from kernelvet.tensors import FILLER, as_bytes, leaves, map_tensors, span
+from kernelvet.tensors import FILLER, as_bytes, map_tensors, named_inputs, span
 
 _GUARD_BYTES = 2**16
 
@@ -59,7 +59,7 @@ class Arguments:
         self, values: list[Any], names: Sequence[str], allocate: Callable[[int], Memory], offsets: Sequence[int] = ()
     ) -> None:
         """`offsets` gives the elements by which each tensor lies off its allocation's start."""
-        labels = {id(leaf): name + path for name, value in zip(names, values) for path, leaf in leaves(value)}
+        labels = {id(tensor): name for name, tensor in named_inputs(values, names).items()}
         self._placed: list[_Placed] = []
 
         def place(original: torch.Tensor) -> torch.Tensor:

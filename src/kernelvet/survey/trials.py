@@ -13,7 +13,7 @@ from kernelvet.probes.probe import Call, Probe
 from kernelvet.survey.figures import change, extent, largest, least_tolerance
 from kernelvet.survey.result import INSENSITIVE, Scope, Trials
 from kernelvet.task.task import Sizes
-from kernelvet.tensors import leaves, tensors_in
+from kernelvet.tensors import tensors_in
 
 _FIVE_TRIALS = {"cpu": 2**24, "cuda": 2**28}  # in the units of `Measure.cost`
 _FEWEST_SIGNS = 32  # elements that must all be positive before chance is ruled out
@@ -80,10 +80,9 @@ def _as_output(outputs: list[Outputs], inputs: list[list[Any]]) -> float:
 def _never_negative(reference: Reference, draws: list[list[Any]]) -> dict[str, tuple[float, float]]:
     drawn: dict[str, list[torch.Tensor]] = {}
     for arguments in draws:
-        for index, argument in enumerate(arguments):
-            for name, leaf in leaves(argument, reference.task.argument_name(index)):
-                if isinstance(leaf, torch.Tensor) and leaf.is_floating_point():
-                    drawn.setdefault(name, []).append(leaf)
+        for name, tensor in reference.named(arguments).items():
+            if tensor.is_floating_point():
+                drawn.setdefault(name, []).append(tensor)
     found = {}
     for name, tensors in drawn.items():
         lows, highs, others = zip(*map(extent, tensors))
