@@ -117,7 +117,7 @@ def _run(
     lab = outcome.lab = Lab(reference, runners.usual, candidate.prebuilt, options)
     lab.runners = runners
     progress("building", "")
-    loaded = lab.runner.load(lab.limits(building=True))
+    loaded = lab.runner.load(lab.limits())
     if loaded.status in ("raised", "crashed"):
         return _unbuilt(
             outcome, f"{candidate.name} does not build: {loaded.message}", "INT-03" if loaded.exited else "CMP-01"

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # All ones is a NaN in every float dtype, so whatever is computed from unwritten or stray memory shows.
 FILLER = 0xFF
+INT32_END = 2**31
 HALVES = (torch.float16, torch.bfloat16)
 UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
 RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)  # type: ignore[attr-defined]
@@ -128,6 +129,11 @@ def span(tensor: torch.Tensor) -> torch.Tensor:
     """The stretch of memory from a tensor's first element to its last."""
     length = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride())) if tensor.numel() else 0
     return tensor.as_strided((length,), (1,))
+
+
+def spreadable(tensor: torch.Tensor) -> bool:
+    """Whether a stride that fits 32 bits can put its last entry 2^31 elements from its first."""
+    return tensor.layout == torch.strided and tensor.is_floating_point() and tensor.dim() > 1 and len(tensor) > 2
 
 
 def seed_all(seed: int, device: str) -> None:

@@ -31,6 +31,9 @@ TUNED = TUNED.replace(
     "@triton.jit", "@triton.autotune([triton.Config({{'BLOCK': b}}) for b in (32, 64)], [])\n@triton.jit"
 )
 DROPOUT = "F.dropout(x, 0.5, self.training)"
+RESTLESS = "calls.append(0)\nreturn torch.nextafter(2 * x, 2 * x + (len(calls) % 3 == 0))"
+REMEMBERS = "seen.append(len(x))\nreturn 2 * x * (len(x) <= seen[0])"
+BFLOAT = {"init": "self.w = nn.Parameter(torch.ones((), dtype=torch.bfloat16))"}
 RAW = "x = x.contiguous()"
 STORE = "mask=at < n)\n\n"
 
@@ -106,6 +109,15 @@ FAULTS = {
     "offset": ("MEM-04", DOUBLE, candidate("2 * x + x.data_ptr() % 8"), RIGHT, "past an aligned address"),
     "changes": ("MEM-01", DOUBLE, candidate("x.mul_(2)"), RIGHT, "changes x: 1 of 1 elements"),
     "overruns": ("MEM-02", DOUBLE, kernel("2 * x").replace(STORE, "mask=at <= n)\n\n"), kernel("2 * x"), "writes out"),
+    "varies": ("ORD-02", DOUBLE, candidate(RESTLESS, top="calls = []"), RIGHT, "give different bits"),
+    "first shape": ("CMP-03", DOUBLE, candidate(REMEMBERS, top="seen = []"), RIGHT, "call 2 of one model"),
+    "tiny weights": (
+        "PRC-01",
+        task("x * self.w", "torch.randn(rows, cols).bfloat16()", **BFLOAT),
+        candidate("x * self.w.half().to(x.dtype)", **BFLOAT),
+        candidate("x * self.w", **BFLOAT),
+        "random weights times",
+    ),
     "unwritten": ("MEM-03", DOUBLE, candidate("torch.empty_like(x).add_(2 * x)"), RIGHT, "got nan"),
 }
 

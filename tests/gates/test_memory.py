@@ -1,12 +1,18 @@
 """MEM-01 to MEM-05, and ORD-04."""
 
+import math
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DEVICES, candidate, check, check_case, failed, kernel, said, task
+from support import CASES, DEVICES, candidate, check, check_case, failed, kernel, said, task
 
+from kernelvet.judge import huge
 from kernelvet.probes import layouts
+from kernelvet.task.kernelbench import KernelBenchTask
+from kernelvet.task.sizes import Sizer
+from kernelvet.task.source import read_source
 
 DOUBLE = task("2 * x")
 LAYOUTS = [value for value in vars(layouts).values() if isinstance(value, layouts.Layout)]
@@ -132,6 +138,23 @@ def test_refusing_a_view_is_a_note_and_structure_is_not_broken_by_expanding():
 def test_indices_past_two_to_the_31(name, status):
     gate = check_case(name, gates="MEM-05", device="cuda").gates["MEM-05"]
     assert gate.status == status, gate
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_views_whose_entries_lie_far_apart(device):
+    right = (CASES / "matmul/tiled_tf32.py").read_text()
+    narrow = right.replace("tl.arange(0, STEP).to(tl.int64)", "tl.arange(0, STEP)")
+    wrong, mended = (check(CASES / "matmul/reference.py", s, gates="MEM-05", device=device) for s in (narrow, right))
+    assert wrong.verdict == "fragile" and "2^31 elements from the first" in wrong.findings[0].input
+    assert not mended.findings
+    assert mended.gates["MEM-05"].status == "skipped" or device == "cuda"
+
+
+def test_a_fused_kernel_gets_sizes_at_which_its_own_tensors_are_the_largest():
+    attention = Sizer(KernelBenchTask(read_source(CASES / "causal_attention/reference.py", "reference", "Model")))
+    sizes = huge.fused(attention, (("heads", huge.PERIOD),))
+    assert huge.batch_size(attention, sizes) * math.prod(attention.measure(sizes).inputs[0][1:]) > 2**31
+    assert huge.fused(attention, sizes) is None
 
 
 ON_A_SIDE_STREAM = """

@@ -27,7 +27,7 @@ def capture(lab: Lab, trial: Trial, symptom: Symptom) -> tuple[Run, Fault]:
     if measure := lab.sizer.measure(probe.sizes):  # Before anything so large is made again.
         weigh(sum(map(math.prod, measure.inputs + measure.weights)) * (probe.dtype or reference.inputs.dtype).itemsize)
     prepared = reference.prepare(probe, plan.changed, frozenset(plan.names))
-    values = reference.weights(sizes, plan.changed)
+    values = reference.weights(sizes, plan.changed, probe.weight_scale)
     request = lab.request(probe, prepared.inputs, plan, prepared.rows)
     (args, kwargs), inputs, upstream = request["init"], list(prepared.inputs.values()), request["gradients"]
     run = Run(
@@ -85,6 +85,8 @@ def _fault(lab: Lab, trial: Trial, symptom: Symptom, prepared: Prepared) -> Faul
         changes=kind == "changes",
         overruns=overruns,
     )
+    if kind == "varies":
+        return replace(fault, repeats=probe.repeats)
     if kind in ("shape", "dtype", "raises", "crashes", "changes") or overruns:
         return replace(fault, scripted=symptom.detail != "between" and (overruns or not probe.watch))
     if mismatch is None or mismatch.kind == "structure" or trial.right:  # A stray read that changes no output.

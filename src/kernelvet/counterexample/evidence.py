@@ -23,6 +23,8 @@ def _tells_of(finding: Finding, trial: Trial, symptom: Symptom) -> bool:
     """A trial may show more than one fault, and a finding may be about none of them."""
     if symptom.kind == "changes":
         return finding.gate == "MEM-01" and symptom.output == finding.where
+    if symptom.kind == "varies":
+        return finding.gate == "ORD-02" and "on the same input differ" in finding.message
     if symptom.kind == "strays":
         return symptom.detail == without_numbers(finding.message)
     if symptom.kind in ("raises", "crashes"):

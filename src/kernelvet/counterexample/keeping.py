@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,13 +18,14 @@ from kernelvet.counterexample.words import in_words
 from kernelvet.errors import one_line
 from kernelvet.judge.lab import Lab
 from kernelvet.judge.trial import Trial
-from kernelvet.probes.probe import Probe
+from kernelvet.probes.probe import Call, Probe
 from kernelvet.report.model import Finding
 from kernelvet.task.candidate import Candidate
 
 _NO_SINGLE_RUN = "one plain run does not show this fault"
 _FLEETING = "it does not show again in a new process, so it depends on earlier calls or on chance"
 _TRIES_AFRESH = 3
+_HISTORIES = (1, 2, 4, 8)  # earlier calls
 
 
 @dataclass
@@ -70,19 +72,38 @@ def _shrink(lab: Lab, shrunk: _Shrunk, seconds: float, confirm: bool) -> float:
         return 0.0
     started = time.monotonic()
     search = Search(side_lab(lab, shrunk.symptom, seconds), shrunk.trial, shrunk.symptom, seconds)
-    shrink(search)
+    if shrunk.symptom.kind != "varies":  # The smallest input that may show a race is the least likely to.
+        shrink(search)
     spent = time.monotonic() - started
     if not confirm or _shows_afresh(shrunk, search.best):
         shrunk.trial = search.best
-    else:
-        shrunk.fleeting = search.best is shrunk.trial or not _shows_afresh(shrunk, shrunk.trial)
+    elif search.best is shrunk.trial or not _shows_afresh(shrunk, shrunk.trial):
+        with_history = _after_earlier_shapes(lab, shrunk)
+        shrunk.trial, shrunk.fleeting = with_history or shrunk.trial, with_history is None
     return spent
+
+
+def _after_earlier_shapes(lab: Lab, shrunk: _Shrunk) -> Trial | None:
+    """A candidate may tune or compile for the shapes that it meets first. Call it on those, in the check's order."""
+    probe, side = shrunk.trial.probe, shrunk.lab
+    if probe.earlier or not (own := lab.sizer.measure(probe.sizes)):
+        return None
+    before = dict.fromkeys(other.sizes for other in itertools.takewhile(probe.__ne__, lab.trials))
+    same_model = [
+        s for s in before if (m := lab.sizer.measure(s)) and (m.arguments, m.weights) == (own.arguments, own.weights)
+    ]
+    for count in sorted({min(count, len(same_model)) for count in _HISTORIES} - {0}):
+        side.runner.load(side.limits())
+        trial = side.run(replace(probe, earlier=tuple(Call(sizes) for sizes in same_model[:count])))
+        if shrunk.symptom in symptoms(trial):
+            return trial
+    return None
 
 
 def _shows_afresh(shrunk: _Shrunk, trial: Trial) -> bool:
     """A replay has a new process, without the compiled variants and caches that this runner has gathered."""
     lab = shrunk.lab
-    lab.runner.load(lab.limits(building=True))
+    lab.runner.load(lab.limits())
     for _ in range(_TRIES_AFRESH):
         lab.trials.pop(trial.probe, None)
         again = lab.run(trial.probe)

@@ -90,6 +90,7 @@ class Fault:
     autotuned: bool = False
     changes: bool = False  # the candidate modifies an argument
     overruns: bool = False  # it writes out of bounds
+    repeats: list[int] = field(default_factory=list)  # the calls on one input, if their results differ
     scripted: bool = True  # the script can show it
 
 

@@ -73,11 +73,16 @@ def replay(
 
 def _verify(folder: Path, other: Path | None) -> None:
     record = storage.read(folder)
-    if record.run is None and (unknown := {record.gate, *record.gates.split(",")} - GATES.keys()):
+    if _needs_gate(record) and (unknown := {record.gate, *record.gates.split(",")} - GATES.keys()):
         raise UsageError(f"{folder} needs the gate {min(unknown)!r:.40}, which this kernelvet does not have")
     if record.files:
         read_source(folder / REFERENCE, "reference", "Model")
         read_source(other or folder / CANDIDATE, "candidate", record.settings.entry)
+
+
+def _needs_gate(record: Record) -> bool:
+    """Only the gate knows whether the reference's bits vary too."""
+    return record.fault is None or bool(record.fault.repeats)
 
 
 def _contract(record: Record) -> Contract:
@@ -88,7 +93,7 @@ def _contract(record: Record) -> Contract:
 def _run(folder: Path, record: Record, candidate: Path, settings: dict[str, Any]) -> tuple[Result, str]:
     if not record.files:
         return "inconclusive", "it was saved from callables, which are not stored"
-    if record.run is None or record.fault is None:
+    if record.run is None or record.fault is None or _needs_gate(record):
         return _run_gate(folder, record, candidate, settings)
     source = read_source(candidate, "candidate", record.settings.entry)
     subject = Candidate(source.name, source, record.settings.entry)
@@ -101,7 +106,7 @@ def _run(folder: Path, record: Record, candidate: Path, settings: dict[str, Any]
         reference = StoredReference(task, record.run, options.seed, options.device)
         with Runners(task, subject, options) as runners:
             lab = Lab(reference, runners.usual, False, options)
-            loaded = lab.runner.load(lab.limits(building=True))
+            loaded = lab.runner.load(lab.limits())
             if loaded.status in ("raised", "crashed"):
                 return "fails", f"{subject.name} does not build: {loaded.message}"
             if loaded.status != "ok":

@@ -202,8 +202,7 @@ def call(model: Any, inputs: list[Any], role: str) -> dict[str, Any]:
         return returned(model(*inputs))
 
 
-def results(path: Path, name: str, role: str) -> dict[str, Any]:
-    """What the last call of a new model returns."""
+def built(path: Path, name: str, role: str) -> Any:
     model = construct(load(path, name), role)
     if isinstance(model, torch.nn.Module):
         model.to(DEVICE)
@@ -211,6 +210,24 @@ def results(path: Path, name: str, role: str) -> dict[str, Any]:
         model.train(run["training"])
     if run["cast"]:
         model._apply(lambda tensor: tensor.to(run["cast"][1]) if tensor.dtype == run["cast"][0] else tensor)
+    return model
+
+
+def unlike_the_first(model: Any, role: str) -> int:
+    """Make the stored calls again and again. Of those on one input, how many give other bits than the first?"""
+    seen = []
+    for number, step in list(enumerate(run["calls"])) * 10:
+        seed(step["seed"])
+        outputs = call(model, arguments(step, role), role)
+        if number in fault["repeats"]:
+            seen.append([tensor.to("cpu", copy=True) for tensor in outputs.values()])
+    unlike = sum(any(((a != b) & ((a == a) | (b == b))).any() for a, b in zip(seen[0], other)) for other in seen)
+    print(f"{role}  {unlike} of {len(seen)} calls on the same input differ from the first")
+    return unlike
+
+
+def results(model: Any, role: str) -> dict[str, Any]:
+    """What the last call returns."""
     for step in run["calls"]:
         if step["training"] is not None:
             model.train(step["training"])
@@ -260,14 +277,22 @@ def is_stored(error: Any) -> bool:
 
 def main() -> int:
     print(f"{case['gate']}: {case['message']}\ninput      {case['input']}\ndevice     {DEVICE}", flush=True)
-    own = results(HERE / "reference.py", "Model", "reference")
+    own = results(built(HERE / "reference.py", "Model", "reference"), "reference")
     if fault["triton"]:
         mend_interpreter()
     if fault["autotuned"]:
         steer_autotuners()
     print("the reference runs", flush=True)
     try:
-        got = results(Path(sys.argv[1]) if sys.argv[1:] else HERE / "candidate.py", settings["entry"], "candidate")
+        model = built(Path(sys.argv[1]) if sys.argv[1:] else HERE / "candidate.py", settings["entry"], "candidate")
+        if fault["repeats"]:
+            varies = unlike_the_first(model, "candidate")
+            return (
+                3
+                if unlike_the_first(built(HERE / "reference.py", "Model", "reference"), "reference")
+                else int(varies > 0)
+            )
+        got = results(model, "candidate")
     except Exception:
         traceback.print_exc(-1, sys.stdout, chain=False)
         if fault["message"]:

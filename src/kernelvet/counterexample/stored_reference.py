@@ -55,8 +55,8 @@ class StoredReference(Reference):
     def init_args(self, sizes: Sizes) -> tuple[list[Any], dict[str, Any]]:
         return (self.stored.args, self.stored.kwargs) if sizes == self._sizes else super().init_args(sizes)
 
-    def weights(self, sizes: Sizes, changed: frozenset[str]) -> dict[str, torch.Tensor]:
-        values = super().weights(sizes, changed)
+    def weights(self, sizes: Sizes, changed: frozenset[str], scale: float = 1.0) -> dict[str, torch.Tensor]:
+        values = super().weights(sizes, changed, scale)
         kept = self.stored.weights if sizes == self._sizes else {}
         return values | {name: kept[name] for name in changed if name in kept}
 

@@ -8,8 +8,9 @@ from typing import Literal
 
 from kernelvet.judge.trial import Trial
 from kernelvet.oracle.noise import THRESHOLD
+from kernelvet.tensors import same_bits
 
-Kind = Literal["value", "imprecise", "non-finite", "shape", "dtype", "raises", "crashes", "changes", "strays"]
+Kind = Literal["value", "imprecise", "non-finite", "shape", "dtype", "raises", "crashes", "changes", "strays", "varies"]
 
 # The other kinds are failures only to the gates that look for them.
 ALWAYS_WRONG = ("value", "imprecise", "non-finite", "shape", "raises", "crashes")
@@ -59,7 +60,13 @@ def symptoms(trial: Trial) -> list[Symptom]:
     if wrong := trial.comparison.wrong_dtype:
         found.append(Symptom("dtype", wrong.output, wrong.got))
     found += [Symptom("changes", name, "between" * ("between" in what)) for name, what in trial.execution.changed]
-    return found + strays
+    return found + strays + _variation(trial)
+
+
+def _variation(trial: Trial) -> list[Symptom]:
+    calls = trial.execution.calls
+    repeated = [calls[number] for number in trial.probe.repeats] if len(calls) == len(trial.probe.calls) else []
+    return [Symptom("varies")] if any(not same_bits(repeated[0], call) for call in repeated[1:]) else []
 
 
 def without_numbers(message: str) -> str:

@@ -65,6 +65,8 @@ def _nested(value: Any, dtype: torch.dtype) -> str:
 def outcome(trial: Trial, symptom: Symptom) -> str:
     if symptom.kind == "changes":
         return f"changes {symptom.output}: {dict(trial.execution.changed)[symptom.output]}"
+    if symptom.kind == "varies":
+        return "calls on the same input give different bits"
     if symptom.kind == "strays":
         return next(stray for stray in trial.execution.strays if without_numbers(stray) == symptom.detail)
     mismatch = trial.comparison.wrong_dtype if symptom.kind == "dtype" else trial.comparison.mismatch

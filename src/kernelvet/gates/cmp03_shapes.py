@@ -3,11 +3,11 @@
 **Why.** Benchmarks use round sizes. A missing mask, a dropped last block or one block for a whole row all work there,
 and fail in silence on the next model's sizes.
 
-**Tried with** primes, a power of two plus and minus one, tiny sizes, each dimension past the task's own and at 1, the
-innermost past 6,000, a square input made oblong, a leading dimension past 65,535, and an empty batch. Shapes come from
-running the task file again with other size constants, and the models are rebuilt to match. Ragged shapes also get
-negative, tiny and far-off values, which show a wrong fill for masked lanes. A Python exception is a note; a failed
-launch is a failure.
+**Tried with** primes, a power of two plus and minus one, tiny sizes, each dimension past the task's own and at 1, one
+odd row alone, the innermost dimension past 6,000 (2,048 where that is too costly), a square input made oblong, a
+leading dimension past 65,535, and an empty batch. Shapes come from running the task file again with other size
+constants, and the models are rebuilt to match. Ragged shapes also get negative, tiny and far-off values, which show a
+wrong fill for masked lanes. A Python exception is a note; a failed launch is a failure.
 
 ```python
 for k in range(0, K // STEP * STEP, STEP):    # fails: drops the tail of K = 45

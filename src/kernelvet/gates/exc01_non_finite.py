@@ -17,9 +17,13 @@ y = tl.where(x < 0, 0.0, x)      # passes
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from kernelvet.gates.gate import Gate, Inquiry
 from kernelvet.probes.values import MASKED_ROW, NAN_AT_ENDS, RANDOM_MASK, masked_prefix, one_element
+from kernelvet.task.task import OWN
+
+_CHEAP = 2**21  # in the units of `Measure.cost`
 
 
 def inspect(inquiry: Inquiry) -> None:
@@ -27,7 +31,10 @@ def inspect(inquiry: Inquiry) -> None:
     single = (one_element(value) for value in (math.nan, math.inf, -math.inf))
     inquiry.expect_all(inquiry.in_turn(base, *single, NAN_AT_ENDS, masked_prefix(-1), MASKED_ROW, RANDOM_MASK))
     if any(len(shape) > 2 for shape in lab.sizer.own.inputs):
-        inquiry.expect_all(inquiry.at_once(base, masked_prefix(1)))
+        # Along a sequence, the mask must cover a whole block, so the task's own length is tried if it is cheap.
+        own = replace(base, sizes=OWN)
+        cheap = lab.sizer.cost(OWN) <= _CHEAP and lab.run(own).usable
+        inquiry.expect_all(inquiry.in_turn(own if cheap else base, masked_prefix(1)))
     inquiry.expect_all(inquiry.in_turn(inquiry.longest(), masked_prefix(-1)))
 
 

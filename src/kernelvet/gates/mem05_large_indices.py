@@ -4,8 +4,11 @@
 which the logits of one long batch reach, and the kernel reads and writes before the start of its tensor.
 
 **Tried with** seven batch entries repeated on the device until the largest tensor passes 2^31 elements, in a 16-bit
-dtype if the candidate serves one. Entries at the start, the middle and the very end are compared. A failure counts only
-if the reference itself passes. It needs a GPU with 12 GiB free (24 for float32) and independent batch entries.
+dtype if the candidate serves one. Entries at the start, the middle and the very end are compared. If that tensor is an
+intermediate which a fused kernel would not store, a shorter sequence is tried too. This needs a GPU with 12 GiB free
+(24 for float32) and independent batch entries. Small views whose entries lie 2^31 elements apart need neither; they can
+fail a kernel that follows strides, but not pass one. A failure counts only if the reference itself passes. Weights are
+never made huge.
 
 ```python
 base = tl.program_id(0) * stride                 # fails
@@ -17,50 +20,93 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import torch
+
 from kernelvet.gates.findings import finding_for
 from kernelvet.gates.gate import Gate, Inquiry
 from kernelvet.judge import huge
 from kernelvet.judge.trial import Trial
+from kernelvet.probes.layouts import APART
+from kernelvet.probes.probe import Probe
+from kernelvet.task.task import Sizes
 from kernelvet.tensors import HALVES
 
 _MOST_COST = 2**39  # in the units of `Measure.cost`: seconds, for a slow kernel
+_TOO_LONG = "it would take too long"
+
+_Dtypes = tuple[torch.dtype | None, ...]
 
 
 def inspect(inquiry: Inquiry) -> None:
+    lab, base = inquiry.lab, inquiry.base
+    if not inquiry.serves(base):
+        return
+    halves = [d for d in inquiry.other_dtypes() if d in HALVES and lab.reference.inputs.dtype.itemsize > 2]
+    dtypes = (*halves[-1:], None) if lab.options.device == "cuda" else (None,)
+    if obstacle := _long_batch(inquiry, dtypes):
+        inquiry.skip(obstacle)
+    if not inquiry.failed:
+        _far_views(inquiry, dtypes)
+
+
+def _long_batch(inquiry: Inquiry, dtypes: _Dtypes) -> str | None:
+    """Returns why it cannot be tried."""
     lab, base, batch = inquiry.lab, inquiry.base, inquiry.lab.sizer.batch
     if lab.options.device != "cuda":
-        return inquiry.skip("it needs a GPU")
+        return "it needs a GPU"
     if batch is None or not lab.reference.batched or batch.names[0] in lab.reference.task.limits:
-        return inquiry.skip("the task has no free batch of independent entries")
-    if not inquiry.serves(base):
-        return None
-    narrow = [d for d in inquiry.other_dtypes() if d in HALVES and lab.reference.inputs.dtype.itemsize > 2]
-    obstacle = "it would take too long"
+        return "the task has no free batch of independent entries"
+    obstacle: str | None = _TOO_LONG
     for start in dict.fromkeys(((), base.sizes)):
-        sizes = lab.sizer.change(start, batch.at(huge.PERIOD))
-        total = None if sizes is None else huge.batch_size(lab.sizer, sizes)
-        if sizes is None or total is None or lab.sizer.cost(sizes) * total / huge.PERIOD > _MOST_COST:
+        if (sizes := lab.sizer.change(start, batch.at(huge.PERIOD))) is None:
             continue
-        for dtype in (*narrow[-1:], None):
-            short = lab.run(replace(base, sizes=sizes, dtype=dtype))
-            if short.explained and short.power and lab.exercised(short):
-                return _judge(inquiry, short, total)
-        obstacle = f"the candidate does not serve a batch of {huge.PERIOD}"
-    return inquiry.skip(obstacle)
+        if not (obstacle := _repeated(inquiry, sizes, dtypes)):
+            if not inquiry.failed and (fused := huge.fused(lab.sizer, sizes)):
+                _repeated(inquiry, fused, dtypes)
+            break
+    return obstacle
 
 
-def _judge(inquiry: Inquiry, short: Trial, total: int) -> None:
+def _repeated(inquiry: Inquiry, sizes: Sizes, dtypes: _Dtypes) -> str | None:
     lab = inquiry.lab
+    total = huge.batch_size(lab.sizer, sizes)
+    if total is None or lab.sizer.cost(sizes) * total / huge.PERIOD > _MOST_COST:
+        return _TOO_LONG
+    if not (short := _first_served(inquiry, replace(inquiry.base, sizes=sizes), dtypes)):
+        return f"the candidate does not serve a batch of {huge.PERIOD}"
     trial = lab.run(replace(short.probe, watch="huge"))
     trial = replace(trial, input=f"{short.input}; repeated to a batch of {total:,}")
     if (mismatch := trial.comparison.mismatch) and mismatch.index:
-        index = (huge.rows(lab.sizer, trial.probe.sizes, None)[1][mismatch.index[0] % huge.PERIOD], *mismatch.index[1:])
+        index = (huge.rows(lab.sizer, sizes, None)[1][mismatch.index[0] % huge.PERIOD], *mismatch.index[1:])
         trial = replace(trial, comparison=replace(trial.comparison, mismatch=replace(mismatch, index=index)))
+    if not _convict(inquiry, trial):
+        inquiry.judge(trial)
+    return None
+
+
+def _far_views(inquiry: Inquiry, dtypes: _Dtypes) -> None:
+    """A candidate that copies its views passes whatever its indices are, so only a failure counts."""
+    lab, base = inquiry.lab, inquiry.base
+    base = replace(base, training=False) if lab.reference.random else base  # A dropout mask is drawn in memory order.
+    if not any(APART.chosen(lab.reference.make_inputs(base)[base.sizes, 0], None)):
+        return
+    if near := _first_served(inquiry, replace(base, layout=APART), dtypes):
+        _convict(inquiry, lab.run(replace(near.probe, watch="far")))
+
+
+def _first_served(inquiry: Inquiry, probe: Probe, dtypes: _Dtypes) -> Trial | None:
+    trials = (inquiry.lab.run(replace(probe, dtype=dtype)) for dtype in dtypes)
+    return next((trial for trial in trials if trial.explained and trial.power and inquiry.lab.exercised(trial)), None)
+
+
+def _convict(inquiry: Inquiry, trial: Trial) -> bool:
+    """Record a failure, or why it does not count. False if there is none."""
+    lab = inquiry.lab
     finding = finding_for(inquiry.gate.id, trial, lab)
+    if finding is None or trial.explained:
+        return False
     if trial.status == "crashed" and "driver error" not in trial.reason:  # It was slow, or its host memory grew.
         inquiry.skip(trial.reason, trial.input)
-    elif finding is None or trial.explained:
-        inquiry.judge(trial)
     elif not lab.control(trial.probe).explained:
         inquiry.skip("the reference is not right at this size either", trial.input)
     else:
@@ -68,6 +114,7 @@ def _judge(inquiry: Inquiry, short: Trial, total: int) -> None:
         too_wide = "invalid argument" in trial.reason or "invalid configuration" in trial.reason
         cause = "the grid is too large" if too_wide else "an index or an offset is computed in 32 bits"
         inquiry.add(replace(finding, cause=cause, tolerance_free=True))
+    return True
 
 
 GATE = Gate("MEM-05", "index past 2^31", 1, __doc__, inspect)

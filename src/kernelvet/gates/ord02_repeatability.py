@@ -69,7 +69,7 @@ def _judge_calls(inquiry: Inquiry, trial: Trial, single: Trial) -> None:
             message = f"a later call changes the result of call {number}: {change}"
             inquiry.report("fragile", message, tolerance_free=True, input=trial.input, cause="it reuses a buffer")
             break
-    repeats = [number for number, call in enumerate(probe.calls) if call == probe.calls[0]]
+    repeats = probe.repeats
     unlike = next((n for n in repeats if not same_bits(execution.calls[0], execution.calls[n])), None)
     if unlike is None:
         if single.explained and not trial.explained:  # Its state stands still where the reference's moves on.
@@ -91,7 +91,7 @@ def _judge_calls(inquiry: Inquiry, trial: Trial, single: Trial) -> None:
             finding = replace(located(finding, comparison.mismatch), severity=severity_of(trial, lab), cause=cause)
             finding = replace(finding, message=f"{message}; call {number + 1} is wrong", tolerance_free=True)
             break
-    inquiry.add(finding)
+    inquiry.add(finding, trial)
 
 
 def _difference(first: Outputs, second: Outputs) -> str | None:

@@ -4,7 +4,8 @@
 it. A kernel that assumes fp32 may also read 16-bit input as garbage, or return the wrong dtype.
 
 **Tried with** the task's dtype, and with inputs and weights cast to each of fp32, fp16 and bf16. The report gives the
-effective bits of each. TF32 in a matmul or convolution is a note, and so is a loud refusal of another dtype.
+effective bits of each. A bf16 task also gets weights too small for fp16, which has more bits but less range. TF32 in a
+matmul or convolution is a note, and so is a loud refusal of another dtype.
 
 ```python
 y = kernel(x.half()).float()                    # fails: 11 bits where 24 were asked for
@@ -18,12 +19,16 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+import torch
+
 from kernelvet.gates.findings import severity_of
 from kernelvet.gates.gate import Gate, Inquiry
 from kernelvet.judge.trial import Trial
 from kernelvet.probes.probe import Probe
 from kernelvet.probes.values import SIGNED
 from kernelvet.tensors import dtype_name
+
+_BELOW_FLOAT16 = 2.0**-24
 
 
 def inspect(inquiry: Inquiry) -> None:
@@ -34,6 +39,8 @@ def inspect(inquiry: Inquiry) -> None:
             _judge(inquiry, trial)
     if not inquiry.serves(base):
         return
+    if lab.reference.inputs.dtype == torch.bfloat16 and lab.run(weighted := replace(base, weights=True)).right:
+        inquiry.expect(replace(weighted, weight_scale=_BELOW_FLOAT16))
     for dtype in inquiry.other_dtypes():
         plain = replace(base, dtype=dtype)
         if lab.reference.task.contract.dtypes:

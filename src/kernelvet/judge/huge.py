@@ -12,22 +12,43 @@ import torch
 from kernelvet.runner.execution import Execution
 from kernelvet.task.sizes import Sizer
 from kernelvet.task.task import Sizes
-from kernelvet.tensors import tensors_in
+from kernelvet.tensors import INT32_END, tensors_in
 
 PERIOD = 7  # entries in the short batch. No power of two is a multiple of it, so a wrapped index finds other values.
-_LIMIT = 2**31
 _TENSORS_AT_ONCE = 3
 _SECONDS_TO_WAIT = 30.0
 
 
 def batch_size(sizer: Sizer, sizes: Sizes) -> int | None:
     """The least whose last PERIOD entries lie past the limit, in the tensor that grows fastest with the batch."""
+    growth = max(_growths(sizer, sizes))
+    return PERIOD * (-(-INT32_END // growth) + 1) if growth > 0 else None
+
+
+def _growths(sizer: Sizer, sizes: Sizes) -> tuple[int, int]:
+    """What PERIOD more entries add: at most to an input or an output, and to the largest tensor of any kind."""
     longer = sizer.change(sizes, sizer.batch.at(2 * PERIOD)) if sizer.batch else None
     if longer is None or not (short := sizer.measure(sizes)) or not (long := sizer.measure(longer)):
-        return None
+        return 0, 0
     pairs = zip(short.inputs + short.outputs, long.inputs + long.outputs)
-    growth = max([long.largest - short.largest, *(math.prod(b) - math.prod(a) for a, b in pairs)])
-    return PERIOD * (-(-_LIMIT // growth) + 1) if growth > 0 else None
+    return max((math.prod(b) - math.prod(a) for a, b in pairs), default=0), long.largest - short.largest
+
+
+def fused(sizer: Sizer, sizes: Sizes) -> Sizes | None:
+    """Other sizes of the same model at which no intermediate outgrows the inputs and outputs, if one does at these.
+
+    A fused kernel never stores it, as attention does not its scores, and so would index nothing past the limit.
+    """
+    outer, inner = _growths(sizer, sizes)
+    if inner <= outer:
+        return None
+    for dimension in (d for d in sizer.dimensions if not d.in_constructor and d != sizer.batch):
+        length = dimension.of(sizes) * outer // inner
+        if length > 1 and (shorter := sizer.change(sizes, dimension.at(length))):
+            ends, largest = _growths(sizer, shorter)
+            if ends >= largest:
+                return shorter
+    return None
 
 
 def rows(sizer: Sizer, sizes: Sizes, sample: tuple[int, list[int]] | None) -> tuple[int, list[int]]:
@@ -41,7 +62,7 @@ def rows(sizer: Sizer, sizes: Sizes, sample: tuple[int, list[int]] | None) -> tu
 def when_there_is_room(run: Callable[[], Execution], request: dict[str, Any]) -> Execution:
     """Other checks may share the GPU. They keep a quarter of it, and this waits for a huge probe of theirs to end."""
     floats = [tensor.element_size() for tensor in tensors_in(request["inputs"]) if tensor.is_floating_point()]
-    needed = _TENSORS_AT_ONCE * _LIMIT * max(floats, default=4)
+    needed = (_TENSORS_AT_ONCE if request["watch"] == "huge" else 1) * INT32_END * max(floats, default=4)
     deadline = time.monotonic() + _SECONDS_TO_WAIT
     execution = Execution("unjudged", f"it needs about {needed / 2**30:.0f} GiB of free device memory")
     attempts = 2

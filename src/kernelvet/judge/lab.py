@@ -37,6 +37,7 @@ _WORK = 2 * 10**9
 OWN_WORK = 4 * 10**9
 # Seconds of compiling: building the candidate may be slow, but a side probe is not worth a long wait.
 _BUILD_SECONDS = 600.0
+_BACKWARD_COMPILE_SECONDS = 60.0  # where nobody asked for one
 _SIDE_COMPILE_SECONDS = 20.0
 _SECONDS_AFTER_A_HANG = 10.0
 _MOST_HANGS = 3
@@ -74,22 +75,21 @@ class Lab:
         self.runners: Runners | None = None
         self._control: Lab | None = None
         self._spoiled = False
-        self._no_backward: bool | None = None
+        self._first_backward: Execution | None = None
         self.progress: Callable[[str], None] = lambda text: None
         self._way = 0
         self._slots: dict[Sizes, Execution] = {}
         self.deadline = time.monotonic() + options.time_limit
 
-    def limits(self, building: bool, payload: int = 0) -> Limits:
+    def limits(self, compiling: float = _BUILD_SECONDS, payload: int = 0) -> Limits:
         seconds = min(self.options.timeout, _SECONDS_AFTER_A_HANG) if self.runner.hangs else self.options.timeout
-        compiling = _BUILD_SECONDS if building else _SIDE_COMPILE_SECONDS
         left = max(_SIDE_COMPILE_SECONDS, self.deadline - time.monotonic())
         return Limits(seconds, min(compiling, left), int(self.options.memory_limit * 2**30), payload)
 
-    def _ask(self, request: dict[str, Any], building: bool, payload: int = 0) -> Execution:
+    def _ask(self, request: dict[str, Any], compiling: float = _BUILD_SECONDS, payload: int = 0) -> Execution:
         return_device_memory()
-        loading = replace(self.limits(True), seconds=self.options.timeout)
-        execution = self.runner.ask(request, self.limits(building, payload), loading)
+        loading = replace(self.limits(), seconds=self.options.timeout)
+        execution = self.runner.ask(request, self.limits(compiling, payload), loading)
         self.tampering |= dict.fromkeys(execution.tampering)
         if execution.status == "internal":
             self.faults.append(execution.message)
@@ -101,7 +101,7 @@ class Lab:
     def slots(self, sizes: Sizes) -> list[Slot] | None:
         """None if the candidate cannot be constructed at these sizes."""
         if sizes not in self._slots:
-            self._slots[sizes] = self._ask({"do": "describe", **self._construction(sizes)}, building=True)
+            self._slots[sizes] = self._ask({"do": "describe", **self._construction(sizes)})
         return self._slots[sizes].slots if self._slots[sizes].status == "ok" else None
 
     def run(self, probe: Probe) -> Trial:
@@ -137,7 +137,7 @@ class Lab:
         """Replace a runner whose state may have been spoiled. False if there was no need."""
         spoiled, self._spoiled = self._spoiled, False
         if spoiled:
-            self.runner.load(self.limits(building=True))
+            self.runner.load(self.limits())
         return spoiled
 
     def control(self, probe: Probe) -> Trial:
@@ -157,7 +157,7 @@ class Lab:
             return
         usual, self.runner = self.runner, self.runners.sanitized()
         try:
-            loaded = self.runner.load(self.limits(building=True))
+            loaded = self.runner.load(self.limits())
             yield None if loaded.status == "ok" else f"the candidate does not load under it: {loaded.message}"
         finally:
             self.runner.close()
@@ -236,16 +236,19 @@ class Lab:
             return Plan()
         return plan_for(probe, self.reference, self.matching, way, *self._slot_pair(probe.calls[0].sizes))
 
-    def _lacks_backward(self) -> bool:
+    def _without_backward(self, probe: Probe) -> Trial | None:
         """Asked of the candidate first, because the reference's first backward takes a second."""
-        if self._no_backward is None:
-            probe = replace(self.base, gradients=True)
-            self._no_backward = not self.options.train and self.observe(probe).status == "inapplicable"
-        return self._no_backward
+        if not probe.gradients or self.options.train:
+            return None
+        if self._first_backward is None:
+            self._first_backward = replace(self.observe(replace(self.base, gradients=True)), calls=[])
+        if self._first_backward.slow_to_compile:
+            return Trial(probe, "skipped", self._first_backward.message, self.describe(probe, None))
+        return Trial(probe, "invalid") if self._first_backward.status == "inapplicable" else None
 
     def _trial(self, probe: Probe, plan: Plan) -> Trial:
-        if probe.gradients and self._lacks_backward():
-            return Trial(probe, "invalid")
+        if unanswered := self._without_backward(probe):
+            return unanswered
         try:
             prepared = self.reference.prepare(probe, plan.changed, frozenset(plan.names))
         except (torch.OutOfMemoryError, MemoryError):
@@ -261,7 +264,7 @@ class Lab:
         execution = self.execute(probe, prepared.inputs, plan, prepared.rows)
         if execution.status == "raised" and probe == Probe(training=probe.training) and self.trials:
             # What the other shapes left behind may be the cause, as when they make torch.compile go dynamic.
-            self.runner.load(self.limits(building=True))
+            self.runner.load(self.limits())
             execution = self.execute(probe, prepared.inputs, plan, prepared.rows)
         try:
             damning = execution.status == "crashed" or (execution.status == "raised" and probe.as_given)
@@ -340,10 +343,14 @@ class Lab:
         measure = self.sizer.measure(probe.sizes)
         returned = 8 * (measure.largest if measure else SMALL) * 2 * min(len(request["calls"]), 8)
         payload = returned + sum(tensor.nbytes for tensor in tensors_in(request))
-        building = probe.tune or (self._central(probe) and probe.dtype is None and probe.layout is None)
-        if probe.watch == "huge":
-            return huge.when_there_is_room(lambda: self._ask(request, False, payload), request)
-        return self._ask(request, building, payload)
+        if probe.watch in ("huge", "far") and self.options.device == "cuda":
+            return huge.when_there_is_room(lambda: self._ask(request, _SIDE_COMPILE_SECONDS, payload), request)
+        return self._ask(request, self._compile_seconds(probe), payload)
+
+    def _compile_seconds(self, probe: Probe) -> float:
+        if not (probe.tune or (self._central(probe) and probe.dtype is None and probe.layout is None)):
+            return _SIDE_COMPILE_SECONDS
+        return _BACKWARD_COMPILE_SECONDS if probe.gradients and not self.options.train else _BUILD_SECONDS
 
     def _central(self, probe: Probe) -> bool:
         return probe.sizes in (OWN, self.base.sizes) or self._compiles(probe)

@@ -35,7 +35,7 @@ def plan_for(
     changed = reference.trainable(sizes) & known if probe.weights else frozenset[str]()
     linked = weights.linked_targets(matching, ours)
     chosen = {name: target for name, target in targets.items() if name in changed or name in linked}
-    overrides = weights.overrides(chosen, reference.weights(sizes, frozenset(changed))) if chosen else {}
+    overrides = weights.overrides(chosen, reference.weights(sizes, changed, probe.weight_scale)) if chosen else {}
     if not (probe.weights or probe.gradients):
         return Plan(overrides=overrides)
-    return Plan(frozenset(changed), overrides, names if probe.gradients else {}, len(ways) - 1, forced)
+    return Plan(changed, overrides, names if probe.gradients else {}, len(ways) - 1, forced)

@@ -110,13 +110,13 @@ class Reference:
                 self._slots[sizes] = construction.describe(build)[1]
         return self._slots[sizes]
 
-    def weights(self, sizes: Sizes, changed: frozenset[str]) -> dict[str, torch.Tensor]:
+    def weights(self, sizes: Sizes, changed: frozenset[str], scale: float = 1.0) -> dict[str, torch.Tensor]:
         """The model's tensors as constructed, with other values for those in `changed`."""
         with self._builder(sizes) as build:
             values = {name: tensor.detach().cpu() for name, tensor, _ in construction.model_tensors(build())}
         for name in changed:
             generator = torch.Generator().manual_seed(derive(self.seed, "weights", name))
-            values[name] = weights.trained(name, values[name], generator)
+            values[name] = weights.trained(name, values[name], generator) * scale
         return values
 
     def trainable(self, sizes: Sizes) -> frozenset[str]:
@@ -125,7 +125,7 @@ class Reference:
     def _model(self, probe: Probe, changed: frozenset[str], device: str) -> Any:
         sizes, overrides = probe.calls[0].sizes, {}
         if changed:
-            values = self.weights(sizes, changed)
+            values = self.weights(sizes, changed, probe.weight_scale)
             overrides = {slot.index: values[slot.name] for slot in self.slots(sizes) if slot.name in changed}
         with self._builder(sizes) as build:
             model = construction.construct(build, overrides)

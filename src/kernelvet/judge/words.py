@@ -22,9 +22,10 @@ def describe(reference: Reference, probe: Probe, inputs: list[Any] | None) -> st
         laid = [name for index, name in enumerate(named) if index == probe.laid or chosen[index : index + 1] == [True]]
         parts.append(f"{' and '.join(laid) or 'the inputs'} {probe.layout.name}")
     for applies, text in (
-        (probe.weights, "random weights"),
+        (probe.weights, "random weights" + f" times {probe.weight_scale:g}" * (probe.weight_scale != 1)),
         (probe.training is not None, "train mode" if probe.training else "eval mode"),
         (probe.watch in STREAMED and reference.device == "cuda", "on a busy stream"),
+        (probe.watch == "far", "the last entry 2^31 elements from the first"),
         (probe.config, f"autotune config {probe.config}"),
         (probe.tune, "first call autotuning"),
         (probe.earlier, f"call {len(probe.calls)} of one model"),

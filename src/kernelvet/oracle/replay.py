@@ -107,9 +107,9 @@ class Replay:
         else:
             result = node.func(*args, **kwargs)
         for view, value in zip(node.results, tensors_in(result)):
-            self._store(view, value, fresh=not node.func._schema.is_mutable)
+            self._store(view, value, node)
 
-    def _store(self, view: View, value: Tensor, fresh: bool) -> None:
+    def _store(self, view: View, value: Tensor, node: Node) -> None:
         count = math.prod(view.shape)
         if not count:
             return
@@ -118,8 +118,9 @@ class Replay:
         value = value.reshape(view.shape)
         storage = self.trace.storages[view.storage]
         fills_storage = storage.size == count and value.untyped_storage().nbytes() == count * value.element_size()
-        shared = any(value.data_ptr() == flat.data_ptr() for flat in self.live.values())
-        if fresh and fills_storage and value.stride() == view.stride and value.dtype == wide(view.dtype) and not shared:
+        shared = any(value.data_ptr() == self.live[number].data_ptr() for number in node.touched if number in self.live)
+        fresh = not (node.func._schema.is_mutable or shared)
+        if fresh and fills_storage and value.stride() == view.stride and value.dtype == wide(view.dtype):
             self.live[view.storage] = value.as_strided((count,), (1,), 0)
         elif (target := self._tensor(view)).data_ptr() != value.data_ptr():
             target.copy_(value)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelvet.tensors import map_tensors, tensors_in
+from kernelvet.tensors import map_tensors, spreadable, tensors_in
 
 
 @dataclass(frozen=True)
@@ -72,5 +72,6 @@ CHANNELS_LAST = Layout("in channels-last order", _channels_last, least_axes=2)
 SLICED = Layout("as the first half of a wider tensor", _first_half, least_axes=2)
 STEPPED = Layout("with a step of 2 along its last axis", _every_other(_last_long_axis))
 SPACED = Layout("with a step of 2 along its first axis", _every_other(lambda tensor: 0), least_axes=3)
+APART = Layout("with gaps between its entries", lambda t: SPACED.lay(t) if spreadable(t) else t)
 MISALIGNED = Layout("one element past an aligned address", lambda tensor: tensor, offset=1)
 EXPANDED = Layout("expanded from its first entry", lambda t: t[:1].contiguous().expand(t.shape), repeats=True)

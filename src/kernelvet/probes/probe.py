@@ -16,7 +16,17 @@ NUDGED = -1
 
 # A special way to call the model. `runner.ways` has each.
 Watch = Literal[
-    "", "end fence", "start fence", "huge", "spoiled", "spoiled earlier", "stream", "held back", "timer", "settled"
+    "",
+    "end fence",
+    "start fence",
+    "huge",
+    "far",
+    "spoiled",
+    "spoiled earlier",
+    "stream",
+    "held back",
+    "timer",
+    "settled",
 ]
 STREAMED = ("stream", "held back")
 TIMED = ("timer", "settled")  # launches are not counted there
@@ -38,6 +48,7 @@ class Probe:
     target: int | None = None  # the draw that gets the pattern; None is every draw that can take it
     dtype: torch.dtype | None = None  # None is the task's own
     weights: bool = False  # other values than the constructor's
+    weight_scale: float = 1.0  # a factor on those values
     sample: int = 0
     earlier: tuple[Call, ...] = ()  # made first, on the same model
     gradients: bool = False
@@ -55,6 +66,11 @@ class Probe:
         return (*self.earlier, Call(self.sizes, self.sample, training=self.training))
 
     @property
+    def repeats(self) -> list[int]:
+        """The positions of the calls that are the same as the first."""
+        return [number for number, call in enumerate(self.calls) if call == self.calls[0]]
+
+    @property
     def plain(self) -> Probe:
         """The same shape and dtype, with the task's own kind of values."""
         return replace(self, values=None, target=None, sample=0, earlier=(), gradients=False, tune=False)
@@ -69,5 +85,5 @@ class Probe:
     def as_given(self) -> bool:
         """Whether a failure here is a failure on the task itself."""
         own = all(call.sizes == OWN for call in self.calls) and self.dtype is None and self.training is None
-        usual = self.layout is None and self.watch not in ("huge", *STREAMED)
+        usual = self.layout is None and self.weight_scale == 1 and self.watch not in ("huge", "far", *STREAMED)
         return own and usual and (self.values is None or self.values.ordinary)

@@ -12,6 +12,8 @@ _PRIMES = (3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 43, 53, 61, 67, 79, 97, 113,
 _MOST_DIMENSIONS = 5
 _PAST_A_GRID_AXIS = 65_537
 _PAST_A_BLOCK = (6_543, 3_435)  # odd, and so is what is left of them by blocks of 512 or more
+_PAST_THE_LEAST_CAP = 2_051
+_ONE_ROW = 1_021  # a prime that bf16 cannot count to
 _LONG = (16_384, 2_048)
 
 
@@ -60,6 +62,10 @@ def varied(sizer: Sizer, base: Sizes, budget: float) -> Iterator[Sizes]:
     for dimension in dimensions:
         if single := sizer.change(base, dimension.at(1)):
             yield single
+    if dimensions and (
+        row := sizer.fit(_each(sizer, base, {d: [1, 2] for d in dimensions[1:]}), dimensions[0].at(_ONE_ROW), budget)
+    ):
+        yield row
     yield from _untied(sizer, base)
     leading = next((dimension for dimension in sizer.dimensions if dimension.leading), None)
     if leading and (tall := sizer.fit(base, leading.at(_PAST_A_GRID_AXIS), budget, slack=8)):
@@ -71,7 +77,10 @@ def varied(sizer: Sizer, base: Sizes, budget: float) -> Iterator[Sizes]:
 def long_axes(sizer: Sizer, base: Sizes, budget: float) -> Iterator[list[Sizes]]:
     """For each innermost dimension: past the usual caps on a block, and then less, for a kernel that refuses that."""
     for dimension in [d for d in _innermost_first(sizer) if d.in_inputs and d != sizer.batch][:2]:
-        yield [sizes for length in _PAST_A_BLOCK if (sizes := sizer.fit(base, dimension.at(length), budget))]
+        found = [sizes for length in _PAST_A_BLOCK if (sizes := sizer.fit(base, dimension.at(length), budget))]
+        # A reference that loops in Python is costly at any such length, and gets one short try.
+        last = None if found else sizer.fit(base, dimension.at(_PAST_THE_LEAST_CAP), budget, slack=6)
+        yield [last] if last else found
 
 
 def _untied(sizer: Sizer, base: Sizes) -> Iterator[Sizes]:

@@ -46,6 +46,7 @@ class Execution:
     reread: list[dict[str, torch.Tensor]] = field(default_factory=list)  # the earlier calls' outputs, at the end
     slots: list[Slot] = field(default_factory=list)
     exited: bool = False  # it ended its own process
+    slow_to_compile: bool = False
     # The rest is the runner's own account, which a hostile candidate can forge.
     launches: int = 0  # of the candidate's own kernels
     configs: int = 0  # of its largest autotuner

@@ -249,7 +249,8 @@ class _Link:
         if self._left[self._compiling] < 0:
             self.overran = True
             if self._compiling:
-                raise _Stopped(Execution("unjudged", f"compiling took over {self._limits.compile_seconds:g} s"))
+                message = f"compiling took over {self._limits.compile_seconds:g} s"
+                raise _Stopped(Execution("unjudged", message, slow_to_compile=True))
             raise _Stopped(Execution("crashed", f"hangs: no result within {self._limits.seconds:g} s"))
         if limit := self.usage.excess(self._limits.memory, 4 * self._limits.payload):
             self.overran = True

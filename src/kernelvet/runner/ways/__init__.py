@@ -1,5 +1,6 @@
 """The ways in which a runner can call a model. A probe's `watch` names one."""
 
+from kernelvet.runner.ways.far import Far
 from kernelvet.runner.ways.fenced import Fenced
 from kernelvet.runner.ways.huge import Huge
 from kernelvet.runner.ways.ordinary import Way
@@ -12,6 +13,7 @@ WAYS: dict[str, type[Way]] = {
     "end fence": Fenced,
     "start fence": Fenced,
     "huge": Huge,
+    "far": Far,
     "spoiled": Spoiled,
     "spoiled earlier": Spoiled,
     "stream": Streamed,
