@@ -82,7 +82,7 @@ def _verify(folder: Path, other: Path | None) -> None:
 
 def _needs_gate(record: Record) -> bool:
     """Only the gate knows whether the reference's bits vary too."""
-    return record.fault is None or bool(record.fault.repeats)
+    return record.run is None or record.fault is None or bool(record.fault.repeats)
 
 
 def _contract(record: Record) -> Contract:
