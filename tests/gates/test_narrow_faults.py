@@ -26,8 +26,16 @@ def test_fault(words):
 
 SLOW_BACKWARD = """
 import time
-def endless(graph, inputs):
+import triton
+import triton.language as tl
+
+@triton.constexpr_function
+def endless():
     time.sleep(600)
+
+@triton.jit
+def slow(x_ptr):
+    tl.store(x_ptr, endless())
 
 class Twice(torch.autograd.Function):
     @staticmethod
@@ -36,11 +44,10 @@ class Twice(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        return torch.compile(lambda g: 2 * g, backend=endless)(grad)
+        slow[(1,)](grad)
 """
 
 
-@pytest.mark.full
 def test_a_backward_that_takes_too_long_to_compile_is_skipped(monkeypatch):
     monkeypatch.setattr(lab, "_BACKWARD_COMPILE_SECONDS", 2.0)
     report = check(task("2 * x"), candidate("Twice.apply(x)", top=SLOW_BACKWARD), gates="CMP-01,CMP-02")

@@ -55,6 +55,7 @@ def keep(
                 trial, symptom = shown
                 if not (shrunk := known.get((trial.probe, symptom))):
                     shrunk = known[trial.probe, symptom] = _Shrunk(side_lab(lab, symptom), trial, symptom)
+                    shrunk.lab.patient = True  # It runs in new processes, which have compiled nothing.
                     left -= _shrink(lab, shrunk, left / (len(failures) - done), confirm=folder is not None)
                 found = _described(finding, shrunk) if seconds else finding
         except Exception as error:

@@ -1,7 +1,7 @@
 """The gradient of every float input and every weight must be the reference's.
 
 It applies when the output passes through a backward of the candidate's own, or with `--train`. Without `--train` a
-wrong gradient is `fragile`, a backward that raises is a note, and one that takes a minute to compile is skipped.
+wrong gradient is `fragile`, a backward that raises is a note, and one that is slow to compile is skipped.
 
 **Why.** `loss.sum().backward()` sends a gradient of all ones, and fresh weights are ones too. Both hide a missing
 factor, and training then drifts with no error to show for it.

@@ -72,6 +72,7 @@ class Lab:
         self.origin: dict[Probe, str | None] = {}  # the gate that first asked for each probe
         self.tampering: dict[tuple[bool, str], None] = {}  # seen after any request, with a trial or not
         self.demanded: set[Probe] = set()  # by the contract, so that a refusal is a failure
+        self.patient = False  # every probe may compile for as long as the first
         self.runners: Runners | None = None
         self._control: Lab | None = None
         self._spoiled = False
@@ -238,12 +239,13 @@ class Lab:
 
     def _without_backward(self, probe: Probe) -> Trial | None:
         """Asked of the candidate first, because the reference's first backward takes a second."""
-        if not probe.gradients or self.options.train:
+        if not self._optional(probe):
             return None
         if self._first_backward is None:
             self._first_backward = replace(self.observe(replace(self.base, gradients=True)), calls=[])
-        if self._first_backward.slow_to_compile:
-            return Trial(probe, "skipped", self._first_backward.message, self.describe(probe, None))
+        others = [] if self._central(probe) else [t.execution for t in self.trials.values() if t.probe.gradients]
+        if slow := next((e for e in (self._first_backward, *others) if e.slow_to_compile), None):
+            return Trial(probe, "skipped", slow.message, self.describe(probe, None))
         return Trial(probe, "invalid") if self._first_backward.status == "inapplicable" else None
 
     def _trial(self, probe: Probe, plan: Plan) -> Trial:
@@ -316,10 +318,8 @@ class Lab:
 
     def unanswered(self, probe: Probe, execution: Execution, words: str) -> Trial:
         statuses: dict[str, Any] = {"raised": "refused", "crashed": "crashed", "inapplicable": "invalid"}
-        # Whether this machine can run a kernel does not depend on the values, so such an excuse cannot buy a pass.
-        plain = self.trials.get(probe.plain) if probe.values else None
-        excused = probe.as_given or (plain is not None and plain.status == "judged")
-        doubtful = execution.status == "unjudged" and not execution.too_slow and excused
+        excused = execution.too_slow or (execution.slow_to_compile and self._optional(probe))
+        doubtful = execution.status == "unjudged" and self._owed(probe) and not excused
         status = statuses.get(execution.status, "skipped")
         return Trial(probe, status, execution.message, words, execution=execution, doubtful=doubtful)
 
@@ -348,9 +348,18 @@ class Lab:
         return self._ask(request, self._compile_seconds(probe), payload)
 
     def _compile_seconds(self, probe: Probe) -> float:
-        if not (probe.tune or (self._central(probe) and probe.dtype is None and probe.layout is None)):
-            return _SIDE_COMPILE_SECONDS
-        return _BACKWARD_COMPILE_SECONDS if probe.gradients and not self.options.train else _BUILD_SECONDS
+        usual = self._central(probe) and probe.dtype is None and probe.layout is None
+        if self._optional(probe) and not self.patient:
+            return _BACKWARD_COMPILE_SECONDS if usual else _SIDE_COMPILE_SECONDS
+        return _BUILD_SECONDS if usual or probe.tune or self.patient or self._owed(probe) else _SIDE_COMPILE_SECONDS
+
+    def _optional(self, probe: Probe) -> bool:
+        return probe.gradients and not self.options.train
+
+    def _owed(self, probe: Probe) -> bool:
+        """Whether this machine can run a kernel does not depend on the values, so such an excuse cannot buy a pass."""
+        plain = self.trials.get(probe.plain) if probe.values else None
+        return probe.as_given or (plain is not None and plain.status == "judged")
 
     def _central(self, probe: Probe) -> bool:
         return probe.sizes in (OWN, self.base.sizes) or self._compiles(probe)
