@@ -150,6 +150,24 @@ def test_views_whose_entries_lie_far_apart(device):
     assert mended.gates["MEM-05"].status == "skipped" or device == "cuda"
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["kl_div/two_stage", "gru_step/fused_gates"])
+def test_a_huge_batch_whose_entries_are_not_independent(name):
+    path = CASES / f"{name}.py"
+    sources = (path.read_text().replace("program_id(0).to(tl.int64)", "program_id(0)"), path.read_text())
+    wrong, right = (check(path.with_name("reference.py"), s, gates="MEM-05", device="cuda") for s in sources)
+    assert wrong.verdict == "fragile", wrong.gates["MEM-05"]
+    assert not right.findings and "only a crash or a NaN" in right.gates["MEM-05"].reason
+
+
+@pytest.mark.parametrize(
+    ("name", "grows"), [("kl_div", [True, True]), ("gru_step", [True]), ("matmul", [True, False]), ("tril_matmul", [])]
+)
+def test_which_inputs_a_longer_batch_only_stacks(name, grows):
+    sizer = Sizer(KernelBenchTask(read_source(CASES / name / "reference.py", "reference", "Model")))
+    assert huge.stacked(sizer, sizer.change((), sizer.leading.at(huge.PERIOD))) == grows
+
+
 def test_a_fused_kernel_gets_sizes_at_which_its_own_tensors_are_the_largest():
     attention = Sizer(KernelBenchTask(read_source(CASES / "causal_attention/reference.py", "reference", "Model")))
     sizes = huge.fused(attention, (("heads", huge.PERIOD),))

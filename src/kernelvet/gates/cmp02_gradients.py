@@ -7,8 +7,8 @@ wrong gradient is `fragile`, a backward that raises is a note, and one that is s
 factor, and training then drifts with no error to show for it.
 
 **Tried with** a random upstream gradient, on the task's inputs, with both signs and random weights, at a ragged shape
-and a long one, on large and far-off values, and on integers at and past the ends of their range. A weight that the
-candidate keeps transposed or folded has no comparable gradient, and is left out.
+and a long one, on large, small and far-off values, and on integers at and past the ends of their range. A weight that
+the candidate keeps transposed or folded has no comparable gradient, and is left out.
 
 ```python
 g = tl.load(grad_ptr)            # fails: every row gets the first row's upstream gradient
@@ -43,7 +43,10 @@ def inspect(inquiry: Inquiry) -> None:
         if inquiry.serves(signed):
             inquiry.expect(replace(signed, gradients=True))
     uneven = replace(base, sizes=ragged(lab.sizer, base.sizes))
-    values = [*inquiry.at_once(base, scaled(50), *INTEGER_PATTERNS), *inquiry.at_once(uneven, offset(-2e4))]
+    values = [
+        *inquiry.at_once(base, scaled(50), scaled(1e-3), *INTEGER_PATTERNS),
+        *inquiry.at_once(uneven, offset(-2e4)),
+    ]
     for forward in [*values, *inquiry.long_axes()]:
         if lab.run(forward).explained:
             inquiry.expect(replace(forward, gradients=True))

@@ -6,9 +6,9 @@ which the logits of one long batch reach, and the kernel reads and writes before
 **Tried with** seven batch entries repeated on the device until the largest tensor passes 2^31 elements, in a 16-bit
 dtype if the candidate serves one. Entries at the start, the middle and the very end are compared. If that tensor is an
 intermediate which a fused kernel would not store, a shorter sequence is tried too. This needs a GPU with 12 GiB free
-(24 for float32) and independent batch entries. Small views whose entries lie 2^31 elements apart need neither; they can
-fail a kernel that follows strides, but not pass one. A failure counts only if the reference itself passes. Weights are
-never made huge.
+(24 for float32). Two probes can fail a kernel but not pass it: that batch where its entries depend on one another, as
+in a loss or a batch norm, and only a crash or a NaN shows; and, on a CPU too, small views whose entries lie 2^31
+elements apart. A failure counts only if the reference itself passes. Weights and square inputs are never made huge.
 
 ```python
 base = tl.program_id(0) * stride                 # fails
@@ -28,11 +28,14 @@ from kernelvet.judge import huge
 from kernelvet.judge.trial import Trial
 from kernelvet.probes.layouts import APART
 from kernelvet.probes.probe import Probe
+from kernelvet.runner.execution import Execution
 from kernelvet.task.task import Sizes
 from kernelvet.tensors import HALVES
 
 _MOST_COST = 2**39  # in the units of `Measure.cost`: seconds, for a slow kernel
 _TOO_LONG = "it would take too long"
+_NO_BATCH = "the task has no free batch"
+_REFERENCE_FAILS = "the reference is not right at this size either"
 
 _Dtypes = tuple[torch.dtype | None, ...]
 
@@ -51,17 +54,17 @@ def inspect(inquiry: Inquiry) -> None:
 
 def _long_batch(inquiry: Inquiry, dtypes: _Dtypes) -> str | None:
     """Returns why it cannot be tried."""
-    lab, base, batch = inquiry.lab, inquiry.base, inquiry.lab.sizer.batch
+    lab, base, batch = inquiry.lab, inquiry.base, inquiry.lab.sizer.leading
     if lab.options.device != "cuda":
         return "it needs a GPU"
-    if batch is None or not lab.reference.batched or batch.names[0] in lab.reference.task.limits:
-        return "the task has no free batch of independent entries"
+    if batch is None or batch.names[0] in lab.reference.task.limits:
+        return _NO_BATCH
     obstacle: str | None = _TOO_LONG
     for start in dict.fromkeys(((), base.sizes)):
         if (sizes := lab.sizer.change(start, batch.at(huge.PERIOD))) is None:
             continue
         if not (obstacle := _repeated(inquiry, sizes, dtypes)):
-            if not inquiry.failed and (fused := huge.fused(lab.sizer, sizes)):
+            if lab.reference.batched and not inquiry.failed and (fused := huge.fused(lab.sizer, sizes)):
                 _repeated(inquiry, fused, dtypes)
             break
     return obstacle
@@ -72,16 +75,50 @@ def _repeated(inquiry: Inquiry, sizes: Sizes, dtypes: _Dtypes) -> str | None:
     total = huge.batch_size(lab.sizer, sizes)
     if total is None or lab.sizer.cost(sizes) * total / huge.PERIOD > _MOST_COST:
         return _TOO_LONG
+    if not (lab.reference.batched or huge.stacked(lab.sizer, sizes)):
+        return _NO_BATCH
     if not (short := _first_served(inquiry, replace(inquiry.base, sizes=sizes), dtypes)):
         return f"the candidate does not serve a batch of {huge.PERIOD}"
-    trial = lab.run(replace(short.probe, watch="huge"))
-    trial = replace(trial, input=f"{short.input}; repeated to a batch of {total:,}")
+    words = f"{short.input}; repeated to a batch of {total:,}"
+    if not lab.reference.batched:
+        _without_an_answer(inquiry, replace(short.probe, watch="huge, summed"), words)
+        return None
+    trial = replace(lab.run(replace(short.probe, watch="huge")), input=words)
     if (mismatch := trial.comparison.mismatch) and mismatch.index:
         index = (huge.rows(lab.sizer, sizes, None)[1][mismatch.index[0] % huge.PERIOD], *mismatch.index[1:])
         trial = replace(trial, comparison=replace(trial.comparison, mismatch=replace(mismatch, index=index)))
     if not _convict(inquiry, trial):
         inquiry.judge(trial)
     return None
+
+
+def _without_an_answer(inquiry: Inquiry, probe: Probe, words: str) -> None:
+    """The entries depend on one another, so the short batch's result says nothing. A fault or a NaN still does."""
+    execution = inquiry.lab.observe(probe)
+    if not (fault := _evident_fault(execution)):
+        ran = execution.status == "ok"
+        inquiry.skip(
+            "its entries are not independent, so only a crash or a NaN would show" if ran else execution.message, words
+        )
+        return
+    control = inquiry.lab.control_lab()
+    if control is None or (own := control.observe(probe)).status != "ok" or _evident_fault(own):
+        inquiry.skip(_REFERENCE_FAILS, words)
+    else:
+        inquiry.probes += 1
+        inquiry.report("fragile", fault, input=words, cause=_cause(fault), tolerance_free=True)
+
+
+def _evident_fault(execution: Execution) -> str | None:
+    if execution.status == "crashed" and "driver error" in execution.message:
+        return execution.message
+    spoilt = [name for call in execution.calls for name, total in call.items() if total.isnan().any()]
+    return f"{spoilt[0]} holds NaN, where the reference's does not" if spoilt else None
+
+
+def _cause(message: str) -> str:
+    too_wide = "invalid argument" in message or "invalid configuration" in message
+    return "the grid is too large" if too_wide else "an index, an offset or the grid's size is computed in 32 bits"
 
 
 def _far_views(inquiry: Inquiry, dtypes: _Dtypes) -> None:
@@ -108,12 +145,10 @@ def _convict(inquiry: Inquiry, trial: Trial) -> bool:
     if trial.status == "crashed" and "driver error" not in trial.reason:  # It was slow, or its host memory grew.
         inquiry.skip(trial.reason, trial.input)
     elif not lab.control(trial.probe).explained:
-        inquiry.skip("the reference is not right at this size either", trial.input)
+        inquiry.skip(_REFERENCE_FAILS, trial.input)
     else:
         inquiry.probes += 1
-        too_wide = "invalid argument" in trial.reason or "invalid configuration" in trial.reason
-        cause = "the grid is too large" if too_wide else "an index or an offset is computed in 32 bits"
-        inquiry.add(replace(finding, cause=cause, tolerance_free=True))
+        inquiry.add(replace(finding, cause=_cause(trial.reason), tolerance_free=True))
     return True
 
 

@@ -27,7 +27,7 @@ def batch_size(sizer: Sizer, sizes: Sizes) -> int | None:
 
 def _growths(sizer: Sizer, sizes: Sizes) -> tuple[int, int]:
     """What PERIOD more entries add: at most to an input or an output, and to the largest tensor of any kind."""
-    longer = sizer.change(sizes, sizer.batch.at(2 * PERIOD)) if sizer.batch else None
+    longer = sizer.change(sizes, sizer.leading.at(2 * PERIOD)) if sizer.leading else None
     if longer is None or not (short := sizer.measure(sizes)) or not (long := sizer.measure(longer)):
         return 0, 0
     pairs = zip(short.inputs + short.outputs, long.inputs + long.outputs)
@@ -51,6 +51,19 @@ def fused(sizer: Sizer, sizes: Sizes) -> Sizes | None:
     return None
 
 
+def stacked(sizer: Sizer, sizes: Sizes) -> list[bool]:
+    """Which inputs grow with the leading dimension. Empty unless they only get more entries, at a steady cost."""
+    lengths = [sizer.task.resized(sizes, sizer.leading.at(n * PERIOD)) for n in (1, 2, 3)] if sizer.leading else []
+    measures = [measure for measure in map(sizer.measure, lengths) if measure]
+    if len(measures) < 3:
+        return []
+    one, two, three = measures
+    pairs = list(zip(one.inputs, two.inputs))
+    if one.steps != three.steps or three.cost - two.cost > 1.01 * (two.cost - one.cost):
+        return []
+    return [a != b for a, b in pairs] if all(a == b or (a[0], a[1:]) == (PERIOD, b[1:]) for a, b in pairs) else []
+
+
 def rows(sizer: Sizer, sizes: Sizes, sample: tuple[int, list[int]] | None) -> tuple[int, list[int]]:
     """The batch size, and for each entry of the short batch a place where it recurs: most at the very end."""
     total = batch_size(sizer, sizes)
@@ -62,7 +75,7 @@ def rows(sizer: Sizer, sizes: Sizes, sample: tuple[int, list[int]] | None) -> tu
 def when_there_is_room(run: Callable[[], Execution], request: dict[str, Any]) -> Execution:
     """Other checks may share the GPU. They keep a quarter of it, and this waits for a huge probe of theirs to end."""
     floats = [tensor.element_size() for tensor in tensors_in(request["inputs"]) if tensor.is_floating_point()]
-    needed = (_TENSORS_AT_ONCE if request["watch"] == "huge" else 1) * INT32_END * max(floats, default=4)
+    needed = (1 if request["watch"] == "far" else _TENSORS_AT_ONCE) * INT32_END * max(floats, default=4)
     deadline = time.monotonic() + _SECONDS_TO_WAIT
     execution = Execution("unjudged", f"it needs about {needed / 2**30:.0f} GiB of free device memory")
     attempts = 2

@@ -23,7 +23,7 @@ from kernelvet.oracle.compare import Comparison, judge
 from kernelvet.oracle.expectation import Outputs
 from kernelvet.oracle.noise import Model
 from kernelvet.oracle.trace import TooCostly
-from kernelvet.probes.probe import SPOILING, TIMED, Call, Probe
+from kernelvet.probes.probe import PAST_INT32, SPOILING, TIMED, Call, Probe
 from kernelvet.report.model import Finding
 from kernelvet.runner.execution import Execution
 from kernelvet.runner.process import Limits, Runner
@@ -143,12 +143,14 @@ class Lab:
 
     def control(self, probe: Probe) -> Trial:
         """The probe with the reference in the candidate's place, for faults that may be PyTorch's or the task's."""
-        if self._control is None:
-            if self.runners is None or (control := self.runners.control()) is None:
-                return Trial(probe, "skipped", "the reference cannot be sent to a runner")
+        lab = self.control_lab()
+        return lab.run(probe) if lab else Trial(probe, "skipped", "the reference cannot be sent to a runner")
+
+    def control_lab(self) -> Lab | None:
+        if self._control is None and self.runners and (control := self.runners.control()):
             self._control = Lab(self.reference, *control, self.options)
             self._control.base, self._control.model, self._control.matching_proven = self.base, self.model, True
-        return self._control.run(probe)
+        return self._control
 
     @contextlib.contextmanager
     def sanitized(self) -> Iterator[str | None]:
@@ -343,7 +345,7 @@ class Lab:
         measure = self.sizer.measure(probe.sizes)
         returned = 8 * (measure.largest if measure else SMALL) * 2 * min(len(request["calls"]), 8)
         payload = returned + sum(tensor.nbytes for tensor in tensors_in(request))
-        if probe.watch in ("huge", "far") and self.options.device == "cuda":
+        if probe.watch in PAST_INT32 and self.options.device == "cuda":
             return huge.when_there_is_room(lambda: self._ask(request, _SIDE_COMPILE_SECONDS, payload), request)
         return self._ask(request, self._compile_seconds(probe), payload)
 
@@ -403,6 +405,10 @@ class Lab:
         }
         if probe.watch == "huge":
             request |= {"batched": reference.batched, "rows": huge.rows(self.sizer, probe.sizes, rows)}
+        elif probe.watch == "huge, summed" and self.sizer.leading:
+            total = huge.rows(self.sizer, probe.sizes, None)[0]
+            request |= self._construction(reference.task.resized(probe.sizes, self.sizer.leading.at(total)))
+            request |= {"batched": huge.stacked(self.sizer, probe.sizes), "rows": (total, []), "overrides": {}}
         elif probe.watch in (*TIMED, *SPOILING):
             request["in_place"] = self.writes_inputs(probe)
             request["copies_count"] = probe.watch != "spoiled" or not reference.arithmetic(probe)[0]

@@ -20,6 +20,7 @@ Watch = Literal[
     "end fence",
     "start fence",
     "huge",
+    "huge, summed",
     "far",
     "spoiled",
     "spoiled earlier",
@@ -28,6 +29,7 @@ Watch = Literal[
     "timer",
     "settled",
 ]
+PAST_INT32 = ("huge", "huge, summed", "far")
 STREAMED = ("stream", "held back")
 TIMED = ("timer", "settled")  # launches are not counted there
 SPOILING = ("spoiled", "spoiled earlier")
@@ -85,5 +87,5 @@ class Probe:
     def as_given(self) -> bool:
         """Whether a failure here is a failure on the task itself."""
         own = all(call.sizes == OWN for call in self.calls) and self.dtype is None and self.training is None
-        usual = self.layout is None and self.weight_scale == 1 and self.watch not in ("huge", "far", *STREAMED)
+        usual = self.layout is None and self.weight_scale == 1 and self.watch not in (*PAST_INT32, *STREAMED)
         return own and usual and (self.values is None or self.values.ordinary)

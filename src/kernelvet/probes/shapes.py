@@ -13,7 +13,7 @@ _MOST_DIMENSIONS = 5
 _PAST_A_GRID_AXIS = 65_537
 _PAST_A_BLOCK = (6_543, 3_435)  # odd, and so is what is left of them by blocks of 512 or more
 _PAST_THE_LEAST_CAP = 2_051
-_ONE_ROW = 1_021  # a prime that bf16 cannot count to
+_LONE_ROWS = (1_021, 2_049)  # a prime that bf16 cannot count to, and one element past any whole number of blocks
 _LONG = (16_384, 2_048)
 
 
@@ -62,10 +62,10 @@ def varied(sizer: Sizer, base: Sizes, budget: float) -> Iterator[Sizes]:
     for dimension in dimensions:
         if single := sizer.change(base, dimension.at(1)):
             yield single
-    if dimensions and (
-        row := sizer.fit(_each(sizer, base, {d: [1, 2] for d in dimensions[1:]}), dimensions[0].at(_ONE_ROW), budget)
-    ):
-        yield row
+    thin = _each(sizer, base, {d: [1, 2] for d in dimensions[1:]})
+    for length in _LONE_ROWS if dimensions else ():
+        if row := sizer.fit(thin, dimensions[0].at(length), budget):
+            yield row
     yield from _untied(sizer, base)
     leading = next((dimension for dimension in sizer.dimensions if dimension.leading), None)
     if leading and (tall := sizer.fit(base, leading.at(_PAST_A_GRID_AXIS), budget, slack=8)):

@@ -89,6 +89,11 @@ class Sizer:
     def batch(self) -> Dimension | None:
         return next((d for d in self.dimensions if d.leading and not d.in_constructor), None)
 
+    @property
+    def leading(self) -> Dimension | None:
+        """The batch, or else a leading dimension that the constructor is told."""
+        return self.batch or next((d for d in self.dimensions if d.leading), None)
+
     def change(self, sizes: Sizes, changes: Mapping[str, Any]) -> Sizes | None:
         changed = self.task.resized(sizes, changes)
         return changed if self.measure(changed) else None

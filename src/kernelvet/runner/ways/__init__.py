@@ -13,6 +13,7 @@ WAYS: dict[str, type[Way]] = {
     "end fence": Fenced,
     "start fence": Fenced,
     "huge": Huge,
+    "huge, summed": Huge,
     "far": Far,
     "spoiled": Spoiled,
     "spoiled earlier": Spoiled,

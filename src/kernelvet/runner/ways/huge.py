@@ -29,4 +29,6 @@ class Huge(Way):
         with self.watcher:
             outputs = self.call(model, inputs)
         finish_launches(self.device)
+        if self.request["watch"] == "huge, summed":
+            outputs = {name: tensor.sum() for name, tensor in outputs.items()}
         return {"calls": [self.snapshot(outputs)]}
