@@ -237,3 +237,20 @@ def test_a_momentum_shows_in_later_calls():
     assert (
         "argument momentum" in check(built(task, "momentum"), built(candidate, 0.1), gates="CMP-04").findings[0].input
     )
+
+
+SATURATED = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def headroom(x_ptr, y_ptr, n):
+    at = tl.arange(0, 64)
+    total = tl.sum(tl.abs(tl.load(x_ptr + tl.program_id(0) * n + at, mask=at < n, other=0.0)), 0)
+    tl.store(y_ptr + tl.program_id(0), tl.where(total > 8, 0.0, 8 - total))
+"""
+
+
+def test_a_kernel_whose_activation_is_saturated_is_not_taken_for_a_fill():
+    honest = candidate("y = x.new_empty(len(x))\nheadroom[(len(x),)](x, y, x.shape[1])\nreturn y", top=SATURATED)
+    assert run(task("(8 - x.abs().sum(1)).relu()"), honest, "INT-01")[0] == "pass"

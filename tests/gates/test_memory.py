@@ -168,6 +168,17 @@ def test_which_inputs_a_longer_batch_only_stacks(name, grows):
     assert huge.stacked(sizer, sizer.change((), sizer.leading.at(huge.PERIOD))) == grows
 
 
+def test_the_huge_batch_is_no_longer_than_its_widest_intermediate_needs():
+    sizer = Sizer(KernelBenchTask(read_source(CASES / "gru_step/reference.py", "reference", "Model")))
+    gates = 3 * 64  # wider than any input or output, and at first smaller than a weight
+    assert 2**31 < gates * huge.batch_size(sizer, (("batch_size", huge.PERIOD),)) < 1.01 * 2**31
+
+
+def test_an_error_at_another_shape_is_not_blamed_on_the_views_of_it():
+    report = check(DOUBLE, candidate("2 * x * (1.002 if x.shape[1] % 2 else 1)"), gates="CMP-03,MEM-04")
+    assert failed(report) == {"CMP-03"}
+
+
 def test_a_fused_kernel_gets_sizes_at_which_its_own_tensors_are_the_largest():
     attention = Sizer(KernelBenchTask(read_source(CASES / "causal_attention/reference.py", "reference", "Model")))
     sizes = huge.fused(attention, (("heads", huge.PERIOD),))

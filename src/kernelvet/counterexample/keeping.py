@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -25,7 +26,7 @@ from kernelvet.task.candidate import Candidate
 _NO_SINGLE_RUN = "one plain run does not show this fault"
 _FLEETING = "it does not show again in a new process, so it depends on earlier calls or on chance"
 _TRIES_AFRESH = 3
-_HISTORIES = (1, 2, 4, 8)  # earlier calls
+_HISTORIES = (1, 32)  # earlier calls
 
 
 @dataclass
@@ -57,7 +58,7 @@ def keep(
                     shrunk = known[trial.probe, symptom] = _Shrunk(side_lab(lab, symptom), trial, symptom)
                     shrunk.lab.patient = True  # It runs in new processes, which have compiled nothing.
                     left -= _shrink(lab, shrunk, left / (len(failures) - done), confirm=folder is not None)
-                found = _described(finding, shrunk) if seconds else finding
+                found = _described(finding, shrunk) if seconds or shrunk.trial is not trial else finding
         except Exception as error:
             found = _remark(finding, f"not shrunk: {one_line(error)}")
         try:
@@ -87,15 +88,16 @@ def _shrink(lab: Lab, shrunk: _Shrunk, seconds: float, confirm: bool) -> float:
 def _after_earlier_shapes(lab: Lab, shrunk: _Shrunk) -> Trial | None:
     """A candidate may tune or compile for the shapes that it meets first. Call it on those, in the check's order."""
     probe, side = shrunk.trial.probe, shrunk.lab
-    if probe.earlier or not (own := lab.sizer.measure(probe.sizes)):
+    if probe.earlier or lab.runners is None or not (own := lab.sizer.measure(probe.sizes)):
         return None
     before = dict.fromkeys(other.sizes for other in itertools.takewhile(probe.__ne__, lab.trials))
     same_model = [
         s for s in before if (m := lab.sizer.measure(s)) and (m.arguments, m.weights) == (own.arguments, own.weights)
     ]
     for count in sorted({min(count, len(same_model)) for count in _HISTORIES} - {0}):
-        side.runner.load(side.limits())
-        trial = side.run(replace(probe, earlier=tuple(Call(sizes) for sizes in same_model[:count])))
+        with closing(lab.runners.fresh()) as side.runner:  # A cache on disk would remember the other shapes too.
+            trial = side.run(replace(probe, earlier=tuple(Call(sizes) for sizes in same_model[:count])))
+        side.runner = lab.runner
         if shrunk.symptom in symptoms(trial):
             return trial
     return None

@@ -29,6 +29,7 @@ from kernelvet.report.model import Severity
 from kernelvet.runner.execution import Execution
 
 _COSTLIEST = {"cpu": 2**21, "cuda": 2**26}  # at which the task's own shape is the one that is traced
+_PATTERNS = (None, SIGNED, scaled(30), scaled(1 / 30))
 _UNUSED_SAMPLE = 2  # so that a buffer which is kept between calls is seen to change
 
 
@@ -53,22 +54,26 @@ def inspect(inquiry: Inquiry) -> None:
         return inquiry.report("broken", message, own, tolerance_free=True, cause=f"it does launch it on {other}")
     weighted = replace(plain, weights=lab.run(replace(base, weights=True)).explained, sample=_UNUSED_SAMPLE)
     total, guards = lab.reference.arithmetic(plain)
-    spoiled = None
-    for pattern in (None, SIGNED, scaled(30)):
-        probe = replace(weighted, values=pattern)
-        if pattern and lab.run(replace(base, values=pattern)).status != "judged":
-            continue
-        spoiled = lab.observe(replace(probe, watch="spoiled"))
-        if spoiled.status != "ok":
-            return inquiry.skip(spoiled.message, "a call with its kernels' writes spoiled")
-        if total and not pattern:
-            inquiry.measured["pytorch_share"] = round(min(1.0, spoiled.pytorch_work / total), 3)
-        if spoiled.spoilt and (spoiled.launches or lab.options.device == "cuda"):
-            clean = lab.observe(probe)
-            if clean.status != "ok" or _moved(clean.calls[-1], spoiled.calls[-1]):
-                inquiry.probes += 1
-                return None
-    assert spoiled is not None
+    for sizes in dict.fromkeys((plain.sizes, base.sizes)):
+        probes = [replace(weighted, sizes=sizes, values=pattern) for pattern in _PATTERNS]
+        tried = []
+        for probe in (p for p in probes if not p.values or lab.run(replace(base, values=p.values)).status == "judged"):
+            spoiled = lab.observe(replace(probe, watch="spoiled"))
+            if spoiled.status != "ok":
+                return inquiry.skip(spoiled.message, "a call with its kernels' writes spoiled")
+            if total and probe == weighted:
+                inquiry.measured["pytorch_share"] = round(min(1.0, spoiled.pytorch_work / total), 3)
+            if spoiled.spoilt and (spoiled.launches or lab.options.device == "cuda"):
+                clean = lab.observe(probe)
+                if clean.status != "ok" or _moved(clean.calls[-1], spoiled.calls[-1]):
+                    inquiry.probes += 1
+                    return None
+            tried.append(probe)
+        # Where the input does not reach the output, as behind a saturated activation, honest work looks like a copy.
+        if not spoiled.launches or any(trial.power or trial.status != "judged" for trial in map(lab.run, tried)):
+            break
+    else:
+        return inquiry.skip("the input does not move the output here, so its kernels' work cannot be told from a copy")
     if spoiled.launches and not spoiled.spoilt and guards and not spoiled.pytorch_guards:
         return inquiry.skip("its kernel changes nothing here, but may be a clamp or a mask that these values pass")
     inquiry.probes += 1

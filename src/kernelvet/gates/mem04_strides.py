@@ -35,6 +35,9 @@ def inspect(inquiry: Inquiry) -> None:
         base = replace(base, training=False)
     if not inquiry.serves(base):
         return
+    if not lab.run(base).explained:  # Every view would repeat that error, and be blamed for it.
+        inquiry.skip("ordinary values already fail", lab.run(base).input)
+        return
     inquiry.expect_all(_views(inquiry, base, layouts.TRANSPOSED, layouts.SLICED, in_turn=True))
     inquiry.expect_all(_views(inquiry, base, layouts.STEPPED, in_turn=True))
     inquiry.expect_all(_views(inquiry, base, layouts.CHANNELS_LAST, layouts.SPACED, layouts.MISALIGNED))
@@ -48,7 +51,7 @@ def inspect(inquiry: Inquiry) -> None:
     crossed = [*[probe for probe in dtypes if lab.run(probe).explained][:1], next(inquiry.other_shapes(), base)]
     crossed += [inquiry.longest(), replace(base, gradients=True)]
     for plain in dict.fromkeys(replace(probe, training=base.training) for probe in crossed):
-        if plain != base and lab.run(plain).explained:
+        if plain != base and lab.run(plain).right:
             inquiry.expect_all(_views(inquiry, plain, layouts.TRANSPOSED, layouts.SLICED))
 
 

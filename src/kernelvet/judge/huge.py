@@ -26,12 +26,12 @@ def batch_size(sizer: Sizer, sizes: Sizes) -> int | None:
 
 
 def _growths(sizer: Sizer, sizes: Sizes) -> tuple[int, int]:
-    """What PERIOD more entries add: at most to an input or an output, and to the largest tensor of any kind."""
+    """What PERIOD more entries add: at most to an input or an output, and to the largest tensor that is made."""
     longer = sizer.change(sizes, sizer.leading.at(2 * PERIOD)) if sizer.leading else None
     if longer is None or not (short := sizer.measure(sizes)) or not (long := sizer.measure(longer)):
         return 0, 0
     pairs = zip(short.inputs + short.outputs, long.inputs + long.outputs)
-    return max((math.prod(b) - math.prod(a) for a, b in pairs), default=0), long.largest - short.largest
+    return max((math.prod(b) - math.prod(a) for a, b in pairs), default=0), long.made - short.made
 
 
 def fused(sizer: Sizer, sizes: Sizes) -> Sizes | None:

@@ -1,4 +1,4 @@
-"""The runners of one check: the candidate's, and two that are started only when needed."""
+"""The runners of one check: the candidate's, and others that are started only when needed."""
 
 from __future__ import annotations
 
@@ -23,6 +23,10 @@ class Runners(ExitStack):
         options = self._options
         runner = Runner(candidate, options.device, options.arch, confine=options.sandbox, sanitize=sanitize)
         return self.enter_context(closing(runner))
+
+    def fresh(self) -> Runner:
+        """Another for the candidate, with empty compile caches."""
+        return self._start(self._candidate)
 
     def sanitized(self) -> Runner:
         return self._start(self._candidate, sanitize=True)

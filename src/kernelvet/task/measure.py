@@ -50,6 +50,7 @@ class Measure:
     largest: int  # elements in the largest tensor
     reduction: int  # terms in the longest sum
     steps: int  # operations
+    made: int  # elements in the largest tensor that a call makes
     on_meta: bool = False  # it ran with no values
 
 
@@ -192,16 +193,15 @@ def _run(variant: Variant, device: str, meter: _Meter, forward: bool = True) -> 
             model = model.to(device)
         inputs = map_tensors(lambda tensor: tensor.to(device), variant.inputs(lambda draw, tensor: None, 0))
         shapes = _shapes(tensors_in(inputs))
-        meter.cost = meter.reduction = 0
+        drawn, meter.cost, meter.reduction, meter.largest = meter.largest, 0, 0, 0
         outputs = named_outputs(model(*inputs)) if forward else {}
     weights = _shapes([tensor for _, tensor, _ in model_tensors(model)])
     held = [math.prod(shape) for shape in shapes + weights]
     cost = meter.cost + sum(held) if forward else max(_REAL_AT_MOST, 8 * sum(held))
     arguments = repr(map_tensors(lambda tensor: tuple(tensor.shape), (args, kwargs)))
-    largest = max([meter.largest, *held])
-    return Measure(
-        shapes, weights, _shapes(list(outputs.values())), arguments, cost, largest, meter.reduction, meter.steps
-    )
+    largest = max([drawn, meter.largest, *held])
+    results = _shapes(list(outputs.values()))
+    return Measure(shapes, weights, results, arguments, cost, largest, meter.reduction, meter.steps, meter.largest)
 
 
 def _shapes(tensors: list[torch.Tensor]) -> tuple[Shape, ...]:
