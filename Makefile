@@ -35,4 +35,5 @@ docs: .venv/installed
 	$(BIN)/pip install -q $$(grep '^torch' constraints.txt)
 	$(BIN)/pip show -qq triton || $(BIN)/pip install -q -c constraints.txt triton
 	$(BIN)/pip install -q -e ".[dev]"
+	$(BIN)/python -m compileall -q src
 	touch $@

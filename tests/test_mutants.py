@@ -118,3 +118,14 @@ def test_the_standard_test_forgives_what_a_gpu_would(tmp_path):
         [sys.executable, "-c", script, *files], cwd=ROOT / "benchmarks", capture_output=True, text=True
     )
     assert run.stdout.splitlines() == list(edits), run.stderr
+
+
+@pytest.mark.parametrize(
+    ("unedited", "counted"), [("pass", "fragile"), ("inconclusive", "fragile"), ("fragile", "pass"), (None, "pass")]
+)
+def test_a_gpus_conviction_counts_only_where_the_unedited_kernel_got_none(unedited, counted):
+    parent = tool.originals()[0]
+    mutant = next(iter(mutants(parent.case, parent.source)))
+    on_a_gpu = {mutant.id: {"outcome": "fragile"}} | ({parent.id: {"outcome": unedited}} if unedited else {})
+    merged = tool._with_gpu_rows({mutant.id: {"outcome": "pass"}}, on_a_gpu, [parent], [mutant])
+    assert merged[mutant.id]["outcome"] == counted

@@ -14,6 +14,7 @@ import kernelvet
 from kernelvet.cli.output import FAILED, INCONCLUSIVE, private_output, progress_line
 from kernelvet.report.terminal import as_text, show
 from kernelvet.runner.spawn import zygote
+from kernelvet.startup import uncollected
 from kernelvet.task.source import read_source
 
 
@@ -55,7 +56,9 @@ def check(
             read_source(path, role, name)
     zygote()
     with private_output() as stderr, progress_line(stderr) as progress:
-        report = kernelvet.check(
+        with uncollected():
+            run = kernelvet.check
+        report = run(
             reference,
             candidate,
             device=device,

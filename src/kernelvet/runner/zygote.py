@@ -15,6 +15,8 @@ import sys
 import time
 from types import ModuleType
 
+from kernelvet.startup import uncollected
+
 FORK, REAP = 0, 1
 REQUEST = struct.Struct("<Bq")
 REPLY = struct.Struct("<q")
@@ -40,7 +42,8 @@ def load_worker() -> ModuleType:
 
 
 def _serve(control: socket.socket) -> None:
-    worker = load_worker()
+    with uncollected():
+        worker = load_worker()
     from kernelvet.runner.sandbox.keeper import keep
 
     runners: set[int] = set()
