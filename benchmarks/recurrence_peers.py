@@ -1,0 +1,66 @@
+"""What the gatedscan benchmarks share: the inputs, and one way to call us and our peers."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+MEMBERS = ("linear_attn", "simple_gla", "gla", "gated_delta_rule", "kda", "gdn2")
+PEERS = {"fla": "fla-core", "flash_qla": "flash-qla"}
+Tensors = dict[str, Tensor]
+
+os.environ.setdefault("FLA_FLASH_QLA", "0")  # Or fla would hand its work to the other peer.
+
+
+def installed(member: str) -> list[str]:
+    """Us first, then the peers that have this member."""
+    peers = [peer for peer in PEERS if importlib.util.find_spec(peer)]
+    return ["gatedscan", *(peer for peer in peers if peer == "fla" or member == "gated_delta_rule")]
+
+
+def setting() -> dict[str, str]:
+    packages = ["torch", "triton", *(PEERS[peer] for peer in installed("gated_delta_rule")[1:])]
+    return {"gpu": torch.cuda.get_device_name(), **{name: importlib.metadata.version(name) for name in packages}}
+
+
+def operator(library: str, member: str) -> Callable[..., Tensor]:
+    function = getattr(importlib.import_module(f"fla.ops.{member}" if library == "fla" else library), f"chunk_{member}")
+    options = {"normalize": False} if member == "linear_attn" else {}
+    return lambda **inputs: function(**inputs, **options)[0]
+
+
+def ordinary(member: str, batch: int, length: int, heads: int, size: int) -> Tensors:
+    """bf16, with unit q and k, float32 gates of about -0.05 a token, and sigmoids of normal noise for the rest."""
+
+    def noise(*channels: int) -> Tensor:
+        return torch.randn(batch, length, heads, *channels, device="cuda")
+
+    inputs = {"q": F.normalize(noise(size), dim=-1), "k": F.normalize(noise(size), dim=-1), "v": noise(size)}
+    if member == "gdn2":
+        inputs |= {"b": noise(size).sigmoid(), "w": noise(size).sigmoid()}
+    elif member in ("gated_delta_rule", "kda"):
+        inputs["beta"] = noise().sigmoid()
+    inputs = {name: x.bfloat16() for name, x in inputs.items()}
+    if member != "linear_attn":
+        inputs["g"] = F.logsigmoid(noise() if member in ("simple_gla", "gated_delta_rule") else noise(size)) / 16
+    return inputs
+
+
+def leaves(inputs: Tensors) -> Tensors:
+    return {name: x.detach().requires_grad_() for name, x in inputs.items()}
+
+
+def step(function: Callable[..., Tensor], inputs: Tensors, d_output: Tensor) -> Sequence[Tensor]:
+    """The output, and each input's gradient."""
+    output = function(**inputs)
+    return output.detach(), *torch.autograd.grad(output, list(inputs.values()), d_output)
+
+
+def refusal(error: Exception) -> str:
+    """A peer that cannot run a case is reported, and the others go on."""
+    return f"{type(error).__name__}: {str(error).splitlines()[0][:160]}"

@@ -1,0 +1,126 @@
+"""The recurrence as two registered operators, which autograd, torch.compile and CUDA graphs all see through."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gatedscan import chunked
+from gatedscan.call import Inputs, Settings, state_shape
+
+
+def run(x: Inputs, settings: Settings, recurrent: bool) -> tuple[Tensor, Tensor | None]:
+    """The arguments have been checked. `recurrent` picks the token-by-token kernel for the forward pass."""
+    output, final, _ = _forward(*x, *settings, recurrent)
+    return output, final if settings.final_state else None
+
+
+def _kernels_serve(q: Tensor) -> bool:
+    return q.is_cuda
+
+
+@torch.library.custom_op("gatedscan::forward", mutates_args=())
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    b: Tensor | None,
+    w: Tensor | None,
+    state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    scale: float,
+    l2norm: bool,
+    v_first: bool,
+    final_state: bool,
+    recurrent: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the final state, and what the backward pass keeps. Those that are absent are empty."""
+    x, settings = Inputs(q, k, v, g, b, w, state), Settings(cu_seqlens, scale, l2norm, v_first, final_state)
+    final: Tensor | None
+    kept = None
+    if not _kernels_serve(q):
+        with torch.autocast(q.device.type, enabled=False):
+            output, final = chunked.forward(x, settings)
+    else:
+        from gatedscan import portable  # Importing Triton is slow, and only a GPU needs it.
+
+        output, final, kept = (portable.decode if recurrent else portable.forward)(x, settings)
+    return (
+        output,
+        final if final_state and final is not None else _no_state(v),
+        q.new_empty(0) if kept is None else kept,
+    )
+
+
+def _no_state(v: Tensor) -> Tensor:
+    return v.new_empty(0, dtype=torch.promote_types(v.dtype, torch.float32))
+
+
+@_forward.register_fake
+def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    x, settings, recurrent = _unpack(arguments)
+    kept: tuple[int, ...] = (0,)
+    if _kernels_serve(x.q) and not recurrent:
+        from gatedscan.portable.plan import matrices_shape
+
+        kept = matrices_shape(x, settings)
+    final = _no_state(x.v).new_empty(state_shape(x, settings) if settings.final_state else 0)
+    return x.v.new_empty(x.v.shape), final, x.q.new_empty(kept)
+
+
+@torch.library.custom_op("gatedscan::backward", mutates_args=())
+def _backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    b: Tensor | None,
+    w: Tensor | None,
+    state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    scale: float,
+    l2norm: bool,
+    v_first: bool,
+    kept: Tensor | None,
+    d_output: Tensor,
+    d_final: Tensor | None,
+) -> list[Tensor]:
+    """A gradient for each of the first seven arguments that is given."""
+    x, settings = Inputs(q, k, v, g, b, w, state), Settings(cu_seqlens, scale, l2norm, v_first)
+    if not _kernels_serve(q):
+        with torch.autocast(q.device.type, enabled=False):
+            return chunked.backward(x, settings, d_output, d_final)
+    from gatedscan import portable
+
+    return portable.backward(x, settings, kept, d_output, d_final)
+
+
+@_backward.register_fake
+def _(*arguments: Any) -> list[Tensor]:
+    return [y.new_empty(y.shape) for y in arguments[: len(Inputs._fields)] if y is not None]
+
+
+def _unpack(arguments: tuple[Any, ...]) -> tuple[Inputs, Settings, bool]:
+    count = len(Inputs._fields)
+    return Inputs(*arguments[:count]), Settings(*arguments[count:-1]), arguments[-1]
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    x, settings, recurrent = _unpack(inputs)
+    ctx.save_for_backward(*x, settings.cu_seqlens, None if recurrent else output[2])
+    ctx.settings = settings._replace(cu_seqlens=None)
+    ctx.mark_non_differentiable(output[2])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, d_output: Tensor | None, d_final: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    *tensors, cu_seqlens, kept = ctx.saved_tensors
+    x, settings = Inputs(*tensors), ctx.settings
+    d_output = torch.zeros_like(x.v) if d_output is None else d_output
+    d_final = d_final if settings.final_state else None
+    found = iter(_backward(*x, cu_seqlens, settings.scale, settings.l2norm, settings.v_first, kept, d_output, d_final))
+    return *(None if y is None else next(found) for y in x), *[None] * (len(Settings._fields) + 1)
+
+
+_forward.register_autograd(_differentiate, setup_context=_remember)

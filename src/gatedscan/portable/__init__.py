@@ -1,0 +1,104 @@
+"""The Triton back end: which kernels run, in what order, and what passes between them.
+
+    forward     factors, matrices, scan
+    backward    factors, scan (for the states), reverse_scan, gradients or channel_gradients, to_key_heads
+
+Only the matrices are kept between the two. No two programs write one element, so there are no atomics.
+"""
+
+import torch
+from torch import Tensor
+
+from gatedscan.call import Inputs, Settings, state_shape
+from gatedscan.portable import plan
+from gatedscan.portable.kernels import channel_gradients, factors, gradients, heads, matrices, recurrent, scans
+from gatedscan.portable.launch import Launcher, dense
+
+
+def forward(x: Inputs, settings: Settings) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The output, the final state if it is wanted, and the chunks' matrices."""
+    launch = Launcher(x, settings)
+    _factors(launch)
+    pairs = _matrices(launch)
+    output, final = _results(launch)
+    launch.over_states(scans.scan, pairs=pairs, output=output, final=final, states=None, U=None)
+    return output, final, pairs
+
+
+def decode(x: Inputs, settings: Settings) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The same a token at a time, which makes no matrices."""
+    launch = Launcher(x, settings)
+    output, final = _results(launch)
+    launch.over_states(recurrent.recurrent, plan.recurrent_config(x), output=output, final=final)
+    return output, final, None
+
+
+def backward(
+    x: Inputs, settings: Settings, pairs: Tensor | None, d_output: Tensor, d_final: Tensor | None
+) -> list[Tensor]:
+    """A gradient for each input that is given, in their order."""
+    launch = Launcher(x, settings)
+    named, erase = launch.named, x.b is not None
+    _factors(launch)
+    named.update(pairs=_matrices(launch) if pairs is None else pairs, d_output=d_output.contiguous())
+
+    states, d_states = (launch.per_chunk(named["HALVES"], named["V"], named["K"]) for _ in range(2))
+    u = x.v.new_empty(x.v.shape) if erase else None
+    launch.over_states(scans.scan, output=None, final=None, states=states, U=u)
+    dv = launch.per_token(x.v.shape, x.v.dtype)
+    d_r = x.v.new_empty(x.v.shape) if erase else dv
+    d_initial = None if x.state is None else x.state.new_empty(x.state.shape)
+    launch.over_states(scans.reverse_scan, d_final=dense(d_final), d_initial=d_initial, d_states=d_states, dR=d_r)
+    named.update(Q=None, E=None, Kd=None)  # Their memory serves the gradients.
+
+    dq, dk = (launch.per_token((*x.v.shape[:3], named["K"]), x.q.dtype) for _ in range(2))
+    dg, db, dw = (None if gate is None else launch.per_token(gate.shape, gate.dtype) for gate in (x.g, x.b, x.w))
+    launch.over_chunks(
+        channel_gradients.channel_gradients if x.decays_by_channel else gradients.gradients,
+        states=states,
+        d_states=d_states,
+        U=u if erase else named["v"],
+        U_stride=named["HV"] * named["V"] if erase else named["v_stride"],
+        dR=d_r if erase else None,
+        **{"dq": dq, "dk": dk, "dv": dv, "dg": dg, "db": db, "dw": dw},
+    )
+    del states, d_states, u, d_r
+    found = (_to_key_heads(launch, "q", dq), _to_key_heads(launch, "k", dk), dv, dg, db, dw, d_initial)
+    return [gradient for gradient in found if gradient is not None]
+
+
+def _results(launch: Launcher) -> tuple[Tensor, Tensor | None]:
+    x, settings = launch.x, launch.settings
+    final = x.v.new_empty(state_shape(x, settings), dtype=torch.float32) if settings.final_state else None
+    return launch.per_token(x.v.shape, x.v.dtype), final
+
+
+def _factors(launch: Launcher) -> None:
+    """Runs `factors`, and names what the scans will read as Q, E and Kd."""
+    x, named = launch.x, launch.named
+    named["table"] = launch.per_chunk(factors.ROWS.value, named["C"], dtype=torch.float32)
+    named["fade"] = None if x.g is None else launch.per_chunk(named["K"], dtype=torch.float32)
+    if x.decays_by_channel:
+        shape, stride = (*x.v.shape[:3], named["K"]), named["HV"] * named["K"]
+        named.update(Q=x.q.new_empty(shape), Kd=x.q.new_empty(shape), E=None if x.b is None else x.q.new_empty(shape))
+        named.update(Q_stride=stride, Kd_stride=stride, scan_group=1)
+    else:
+        named.update(Q=named["q"], Kd=named["k"], E=None)
+        named.update(Q_stride=named["q_stride"], Kd_stride=named["k_stride"], scan_group=named["group"])
+    launch.over_chunks(factors.factors)
+
+
+def _matrices(launch: Launcher) -> Tensor:
+    pairs = launch.x.q.new_empty(launch.matrices_shape)
+    launch.over_chunks(matrices.matrices, pairs=pairs)
+    return pairs
+
+
+def _to_key_heads(launch: Launcher, name: str, parts: Tensor) -> Tensor:
+    x, named = launch.x, launch.named
+    if named["group"] == 1 and not launch.settings.l2norm:
+        return parts
+    gradient, config, vectors = x.q.new_empty(x.q.shape), plan.heads_config(x), x.q.shape[:3].numel()
+    own = {"x": named[name], "x_stride": named[f"{name}_stride"], "parts": parts, "gradient": gradient}
+    launch.run(heads.to_key_heads, -(-vectors // config["ROWS"]), config, vectors=vectors, **own)
+    return gradient

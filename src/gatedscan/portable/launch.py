@@ -1,0 +1,92 @@
+"""Gives each kernel its arguments by name."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gatedscan.call import Inputs, Settings, state_shape
+from gatedscan.portable import plan
+
+_MAX_STRIDE = 2**24  # Offsets within a chunk are 32-bit.
+_MAX_PROGRAMS = 2**31 - 1
+
+
+def _by_token(x: Tensor) -> tuple[Tensor, int]:
+    """x, or a copy, in which each token's heads lie together and tokens are evenly spaced; and that spacing."""
+    batch, length, heads, size = x.shape
+    if not x.is_contiguous():
+        stride = x.stride(1 if length > 1 else 0)
+        together = (size == 1 or x.stride(3) == 1) and (heads == 1 or x.stride(2) == size)
+        if together and (batch == 1 or x.stride(0) == length * stride) and stride <= _MAX_STRIDE:
+            return x, stride
+    return x.contiguous(), heads * size
+
+
+def dense(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
+
+
+class Launcher:
+    """Holds every argument that a kernel of one call may name."""
+
+    def __init__(self, x: Inputs, settings: Settings) -> None:
+        self.x, self.settings = x, settings
+        self.matrices_shape = plan.matrices_shape(x, settings)
+        _, heads, planes, size, _ = self.matrices_shape
+        unit = 2 * math.frexp(settings.scale)[0] or 1.0
+        self.named: dict[str, Any] = {
+            "g": dense(x.g),
+            "b": dense(x.b),
+            "w": dense(x.w),
+            "initial": dense(x.state),
+            "offsets": dense(settings.cu_seqlens),
+            "scale": settings.scale,
+            "unit": unit,
+            "power": settings.scale / unit,
+            "T": x.q.shape[1],
+            "N": state_shape(x, settings)[0],
+            "H": x.q.shape[2],
+            "HV": heads,
+            "group": heads // x.q.shape[2],
+            "K": x.q.shape[3],
+            "V": x.v.shape[3],
+            "C": size,
+            "LEVELS": size.bit_length() - 1,
+            "PLANES": planes,
+            "HALVES": plan.state_halves(x),
+            "CHANNEL_G": x.decays_by_channel,
+            "CHANNEL_B": x.w is not None,
+            "ERASE": x.b is not None,
+            "L2NORM": settings.l2norm,
+            "V_FIRST": settings.v_first,
+        }
+        for name in "qkv":
+            self.named[name], self.named[f"{name}_stride"] = _by_token(getattr(x, name))
+
+    def per_token(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Room for a result. Packed sequences may leave tokens out, which no kernel writes."""
+        create = torch.empty if self.settings.cu_seqlens is None else torch.zeros
+        return create(shape, dtype=dtype, device=self.x.q.device)
+
+    def per_chunk(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self.x.q.new_empty(*self.matrices_shape[:2], *shape, dtype=dtype)
+
+    def over_chunks(self, kernel: Any, **arguments: Any) -> None:
+        slots, heads = self.matrices_shape[:2]
+        self.run(kernel, slots * heads, plan.chunk_config(kernel.__name__, self.x), **arguments)
+
+    def over_states(self, kernel: Any, config: plan.Config | None = None, **arguments: Any) -> None:
+        config = config or plan.scan_config(kernel.__name__, self.x, self.settings)
+        blocks = -(-self.named["V"] // config["BV"])
+        self.run(kernel, self.named["N"] * self.named["HV"] * blocks, config, **arguments)
+
+    def run(self, kernel: Any, programs: int, config: plan.Config, **arguments: Any) -> None:
+        if programs > _MAX_PROGRAMS:
+            raise ValueError(f"q has too many sequences and heads for one call ({programs:,} blocks); split the batch")
+        if programs:
+            known = self.named | config | arguments
+            with torch.cuda.device_of(self.x.q):
+                values = [known[name] for name in kernel.arg_names]
+                kernel[(programs,)](*values, num_warps=config["num_warps"], num_stages=config["num_stages"])

@@ -1,0 +1,97 @@
+"""Sizes for every launch, by rule: nothing is tuned at run time.
+
+The chunk's size, and with it the order of every sum, depends on the dtype, the head sizes and the GPU, never on the
+batch or the lengths.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from gatedscan.call import Inputs, Settings, state_shape
+
+_SMALLEST = 16  # of a side of tl.dot
+_WIDE_MEMORY = 160 << 10
+
+
+class Gpu(NamedTuple):
+    shared_bytes: int
+    multiprocessors: int
+    tensor_memory: bool = False  # Blackwell's accumulators live there, in 512 columns.
+
+
+Config = dict[str, int]
+
+
+@functools.cache
+def gpu(device: torch.device) -> Gpu:
+    found: Any = torch.cuda.get_device_properties(device)
+    return Gpu(found.shared_memory_per_block_optin, found.multi_processor_count, found.major in (10, 11))
+
+
+def padded(size: int) -> int:
+    return max(_SMALLEST, 1 << (int(size) - 1).bit_length())
+
+
+def chunk_size(x: Inputs) -> int:
+    """64, unless a chunk of keys would crowd shared memory. A float32 operand is held there twice, high and low."""
+    wide = gpu(x.q.device).shared_bytes >= _WIDE_MEMORY
+    if x.q.dtype == torch.float32:
+        return 32 if wide and x.q.shape[3] <= 128 else 16
+    return 64 if wide or x.q.shape[3] <= 128 else 32
+
+
+def matrices_shape(x: Inputs, settings: Settings) -> tuple[int, int, int, int, int]:
+    """[slots, HV, planes, C, C]. The planes are A and, in a delta rule, T or its two halves."""
+    size, (batch, length, heads, _) = chunk_size(x), x.v.shape
+    if settings.cu_seqlens is None:
+        slots = batch * ((length + size - 1) // size)
+    else:
+        slots = length // size + state_shape(x, settings)[0]
+    return slots, heads, 1 if x.b is None else 2 if x.q.dtype == torch.float32 else 3, size, size
+
+
+def state_halves(x: Inputs) -> int:
+    """Where a state decays and is never erased, weak decay leaves dg nearly all S . dS, which 16 bits would blur."""
+    return 2 if x.g is not None and x.b is None and x.q.dtype != torch.float32 else 1
+
+
+def chunk_config(kernel: str, x: Inputs) -> Config:
+    """For the kernels that take one chunk a program."""
+    narrow = x.q.dtype == torch.float32 or kernel == "channel_gradients"
+    block = {"BK": min(padded(x.q.shape[3]), 32 if narrow else 64), "BV": min(padded(x.v.shape[3]), 64)}
+    return {**block, "num_warps": 4, "num_stages": 1 if x.q.dtype == torch.float32 else 2}
+
+
+def scan_config(kernel: str, x: Inputs, settings: Settings) -> Config:
+    """A warp group takes 64 value channels. Two share a program, and its loads, if that still fills the GPU."""
+    device, keys, values = gpu(x.q.device), padded(x.q.shape[3]), x.v.shape[3]
+    sequences, heads = state_shape(x, settings)[:2]
+    block = min(padded(values), 32 if x.q.dtype == torch.float32 or keys > 128 else 64)
+    fills = 2 * sequences * heads * values // 128 > device.multiprocessors
+    if block == 64 and values % 128 == 0 and fills and device.shared_bytes >= _WIDE_MEMORY and not device.tensor_memory:
+        block = 128
+    deep = () if x.q.dtype == torch.float32 else (3, 2)
+    stages = next((n for n in deep if _scan_bytes(kernel, x, block, n) <= device.shared_bytes), 1)
+    return {"BK": keys, "BV": block, "STAGES": stages, "num_warps": 8 if block == 128 else 4, "num_stages": 1}
+
+
+def _scan_bytes(kernel: str, x: Inputs, block: int, stages: int) -> int:
+    """A bound on shared memory. What feeds a product directly is held for each stage, and the rest for one fewer."""
+    size, erase = chunk_size(x), x.b is not None
+    direct = (3 if erase and x.decays_by_channel else 2) * padded(x.q.shape[3]) + (3 if erase else 1) * size
+    indirect = block if x.w is None or kernel == "reverse_scan" else block * (1 + x.w.element_size() // 2)
+    if kernel == "reverse_scan" or not erase:
+        direct += block
+    scratch = 0 if kernel == "reverse_scan" and x.decays_by_channel else indirect * (stages - 1)
+    return 2 * size * (stages * direct + scratch + 2 * block) + 2048 * stages
+
+
+def recurrent_config(x: Inputs) -> Config:
+    return {"BK": padded(x.q.shape[3]), "BV": min(padded(x.v.shape[3]), 32), "num_warps": 4, "num_stages": 1}
+
+
+def heads_config(x: Inputs) -> Config:
+    keys = padded(x.q.shape[3])
+    return {"BK": keys, "ROWS": 2048 // keys, "num_warps": 4, "num_stages": 1}

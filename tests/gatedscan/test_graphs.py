@@ -1,0 +1,79 @@
+"""torch.compile, autocast and CUDA graphs."""
+
+import pytest
+import torch
+from recurrence_support import HEAD, call, each, make, results
+
+
+def packed(member, device, length=150, seed=0):
+    x = make(member, T=length, H=2, HV=4, N=3, device=device, seed=seed, **HEAD)
+    return x, torch.tensor([0, 20 + 50 * seed, 100, length], dtype=torch.int32, device=device)
+
+
+def assert_same(got, wanted):
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+@pytest.mark.parametrize("final_state", [False, True])
+def test_the_operator_is_registered_truly(recurrent, final_state, device):
+    x, offsets = packed("kda", device, 101)
+    arguments = (*each(torch.Tensor.requires_grad_, x), offsets, 0.1, True, False, final_state, recurrent)
+    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
+    assert set(torch.library.opcheck(torch.ops.gatedscan.forward, arguments, test_utils=checks).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("member", ["gated_delta_rule", "gdn2"])
+def test_one_whole_graph_serves_every_length(member, device):
+    def layer(x, offsets):
+        return call(member, x, cu_seqlens=offsets, use_qk_l2norm_in_kernel=True)
+
+    torch.compiler.reset()
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=backend)
+    for length, stance in ((150, "default"), (300, "fail_on_recompile")):
+        x, offsets = packed(member, device, length)
+        with torch.compiler.set_stance(stance):
+            found = results(lambda y, offsets=offsets: compiled(y, offsets), x)
+        assert_same(found, results(lambda y, offsets=offsets: layer(y, offsets), x))
+
+
+@pytest.mark.parametrize("form", ["chunk", "fused_recurrent"])
+def test_the_options_that_run_in_pytorch_compile_too(form):
+    def layers(x):
+        gates = {"use_gate_in_kernel": True, "A_log": torch.zeros(1), "use_beta_sigmoid_in_kernel": True}
+        output, final = call("kda", x, form, scale=0.5, **gates)
+        plain = type(x)(x.q.abs(), x.k.abs(), output)
+        return call("linear_attn", plain, form, normalize=True, output_final_state=False)[0], final
+
+    torch.compiler.reset()
+    x = make("kda", T=20, dtype=torch.float32)
+    compiled = torch.compile(layers, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(results(compiled, x), results(layers, x))
+
+
+def test_autocast_changes_nothing(device):
+    x = make("gated_delta_rule", B=2, H=2, dtype=torch.float32, device=device, **HEAD)
+    with torch.autocast(device, torch.bfloat16):
+        found = results(lambda y: call("gated_delta_rule", y), x)
+    assert_same(found, results(lambda y: call("gated_delta_rule", y), x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["chunk", "fused_recurrent"])
+def test_a_cuda_graph_replays_with_other_inputs_and_lengths(form):
+    """Capture fails if the host waits for the GPU."""
+    (x, offsets), (other, other_offsets) = packed("kda", "cuda"), packed("kda", "cuda", seed=1)
+    upstream = [torch.randn_like(x.v), torch.randn_like(x.state)]
+
+    def step(y, bounds):
+        return results(lambda z: call("kda", z, form, cu_seqlens=bounds, use_qk_l2norm_in_kernel=True), y, upstream)
+
+    wanted, graph = step(other, other_offsets), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = step(x, offsets)
+    for static, fresh in zip((*x, offsets), (*other, other_offsets)):
+        if static is not None:
+            static.copy_(fresh)
+    graph.replay()
+    assert_same(found, wanted)
