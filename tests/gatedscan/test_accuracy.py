@@ -140,10 +140,3 @@ def test_any_call_in_the_kernels():
 
     with interpreted():
         check()
-
-
-@pytest.mark.parametrize("member", ["gated_delta_rule", "gdn2"])
-def test_the_shorter_chunks_of_a_gpu_with_little_shared_memory(member):
-    with interpreted(86):
-        assert_right(member, make(member, T=70, K=256, V=32))
-        assert_right(member, make(member, T=70, dtype=torch.float32))

@@ -1,7 +1,6 @@
 """Sizes for every launch, by rule: nothing is tuned at run time.
 
-The chunk's size, and with it the order of every sum, depends on the dtype, the head sizes and the GPU, never on the
-batch or the lengths.
+The chunk's size, and with it the order of every sum, depends on the dtype and K, never on the batch or the lengths.
 """
 
 import functools
@@ -35,11 +34,10 @@ def padded(size: int) -> int:
 
 
 def chunk_size(x: Inputs) -> int:
-    """64, unless a chunk of keys would crowd shared memory. A float32 operand is held there twice, high and low."""
-    wide = gpu(x.q.device).shared_bytes >= _WIDE_MEMORY
+    """float32 takes shorter chunks, as each of its operands is held twice, high and low."""
     if x.q.dtype == torch.float32:
-        return 32 if wide and x.q.shape[3] <= 128 else 16
-    return 64 if wide or x.q.shape[3] <= 128 else 32
+        return 32 if x.q.shape[3] <= 128 else 16
+    return 64
 
 
 def matrices_shape(x: Inputs, settings: Settings) -> tuple[int, int, int, int, int]:
