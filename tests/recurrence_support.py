@@ -99,11 +99,14 @@ def assert_right(member, x, form="chunk", tolerance=None, **options):
     assert all(error <= (tolerance or TOLERANCE[x.q.dtype]) for error in found.values()), found
 
 
+def kernel_functions():
+    modules = [module for name, module in sys.modules.items() if name.startswith("gatedscan.")]
+    return {value for module in modules for value in vars(module).values() if isinstance(value, triton.JITFunction)}
+
+
 def _forget_kernels():
-    for name, module in list(sys.modules.items()):
-        for value in vars(module).values() if name.startswith("gatedscan.") else ():
-            if isinstance(value, triton.JITFunction):
-                value.device_caches.clear()
+    for function in kernel_functions():
+        function.device_caches.clear()
 
 
 @contextlib.contextmanager

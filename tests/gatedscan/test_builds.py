@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from recurrence_support import GPUS, MEMBERS, call, interpreted, make, normalising, results
+import triton
+from descriptor_support import bad_descriptors, disassemble
+from recurrence_support import GPUS, MEMBERS, call, interpreted, kernel_functions, make, normalising, results
 
 from gatedscan.portable import plan
 
@@ -16,7 +18,13 @@ def build(member, arch, monkeypatch, crowded=True, **sizes):
         interpreter.compile = True
         found = results(lambda y: call(member, y, **options), x)
         decoded = call(member, x, "fused_recurrent", **options)[0]
+        built = [
+            kernel for f in kernel_functions() for cache in f.device_caches.values() for kernel in cache[0].values()
+        ]
     torch.testing.assert_close(decoded, found["o"], rtol=0.05, atol=0.01)
+    assert len(built) >= 7
+    if arch == 90:
+        assert not [kernel.name for kernel in built if bad_descriptors(disassemble(kernel.asm["cubin"]))], "miscompiled"
 
 
 @pytest.mark.parametrize("arch", [80, 90, 100])
@@ -34,6 +42,22 @@ def test_every_member_compiles(member, arch, monkeypatch):
 )
 def test_the_largest_tiles_fit(member, arch, dtype, size, monkeypatch):
     build(member, arch, monkeypatch, crowded=False, K=size, V=size, dtype=dtype)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("member", ["simple_gla", "gated_delta_rule", "gdn2"])
+@pytest.mark.parametrize(("K", "V"), [(20, 50), (32, 128), (96, 192), (128, 64)])
+def test_other_head_sizes_are_assembled_soundly(member, K, V, monkeypatch):
+    build(member, 90, monkeypatch, crowded=False, K=K, V=V)
+
+
+def test_a_miscompiled_descriptor_would_be_noticed(monkeypatch):
+    """With these blocks an H200 stops with an illegal access."""
+    if triton.knobs.nvidia.ptxas.version != "12.8":
+        pytest.skip("the fault is that of ptxas 12.8")
+    monkeypatch.setattr(plan, "chunk_config", lambda *_: {"BK": 32, "BV": 128, "num_warps": 4, "num_stages": 1})
+    with pytest.raises(AssertionError, match="miscompiled"):
+        build("linear_attn", 90, monkeypatch, K=128, V=128)
 
 
 def test_a_kernel_too_large_for_its_gpu_would_be_noticed(monkeypatch):

@@ -11,6 +11,9 @@ import torch
 from gatedscan.call import Inputs, Settings, state_shape
 
 _SMALLEST = 16  # of a side of tl.dot
+# 16-bit tiles narrower than this take another swizzle in shared memory. Where a kernel mixes swizzles, ptxas 12.8 may
+# build a wgmma descriptor from a register that it never wrote. So none mixes them, and the tests read the machine code.
+_WGMMA_WIDTH = 64
 _WIDE_MEMORY = 160 << 10
 
 
@@ -56,15 +59,19 @@ def state_halves(x: Inputs) -> int:
 
 
 def chunk_config(kernel: str, x: Inputs) -> Config:
-    """For the kernels that take one chunk a program."""
-    narrow = x.q.dtype == torch.float32 or kernel == "channel_gradients"
-    block = {"BK": min(padded(x.q.shape[3]), 32 if narrow else 64), "BV": min(padded(x.v.shape[3]), 64)}
-    return {**block, "num_warps": 4, "num_stages": 1 if x.q.dtype == torch.float32 else 2}
+    """For the kernels that take one chunk a program. `channel_gradients` has too many accumulators for wide blocks."""
+    wide = x.q.dtype != torch.float32
+    block = _WGMMA_WIDTH if wide and kernel != "channel_gradients" else 32
+    return {"BK": block, "BV": block, "num_warps": 4, "num_stages": 2 if wide else 1}
+
+
+def _whole_key(x: Inputs) -> int:
+    return max(padded(x.q.shape[3]), _SMALLEST if x.q.dtype == torch.float32 else _WGMMA_WIDTH)
 
 
 def scan_config(kernel: str, x: Inputs, settings: Settings) -> Config:
     """A warp group takes 64 value channels. Two share a program, and its loads, if that still fills the GPU."""
-    device, keys, values = gpu(x.q.device), padded(x.q.shape[3]), x.v.shape[3]
+    device, keys, values = gpu(x.q.device), _whole_key(x), x.v.shape[3]
     sequences, heads = state_shape(x, settings)[:2]
     block = min(padded(values), 32 if x.q.dtype == torch.float32 or keys > 128 else 64)
     fills = 2 * sequences * heads * values // 128 > device.multiprocessors
@@ -78,7 +85,7 @@ def scan_config(kernel: str, x: Inputs, settings: Settings) -> Config:
 def _scan_bytes(kernel: str, x: Inputs, block: int, stages: int) -> int:
     """A bound on shared memory. What feeds a product directly is held for each stage, and the rest for one fewer."""
     size, erase = chunk_size(x), x.b is not None
-    direct = (3 if erase and x.decays_by_channel else 2) * padded(x.q.shape[3]) + (3 if erase else 1) * size
+    direct = (3 if erase and x.decays_by_channel else 2) * _whole_key(x) + (3 if erase else 1) * size
     indirect = block if x.w is None or kernel == "reverse_scan" else block * (1 + x.w.element_size() // 2)
     if kernel == "reverse_scan" or not erase:
         direct += block

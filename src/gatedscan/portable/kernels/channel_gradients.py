@@ -103,7 +103,7 @@ def channel_gradients(
                 d_e += tl.where(late, d_y, 0.0)
                 d_x += d_y
             d_k += tl.where(late, 0.0, d_x)
-            d_g = masked_sum(decay.spans(j, i, level), d_sum, d_g, 1 if dtype == tl.bfloat16 else PARTS)
+            d_g = masked_sum(decay.spanned(i, j, level), d_sum, d_g, 1 if dtype == tl.bfloat16 else PARTS)
 
         if ERASE:
             d_k += erase * d_e

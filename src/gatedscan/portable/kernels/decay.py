@@ -42,8 +42,16 @@ def between(high, low):
 
 
 @triton.jit
-def at_level(i, j, level):
-    return (i ^ j) >> level == 1
+def _within(j, start, count):
+    """Each mask is a range for each row, since that takes one comparison an element, and no registers to keep."""
+    return (j - start).to(tl.uint32) < count.to(tl.uint32)
+
+
+@triton.jit
+def _block(i, level):
+    """Where token i's block starts, and how many of the block's tokens are before i."""
+    before = i & ((1 << level) - 1)
+    return i - before, before
 
 
 @triton.jit
@@ -53,9 +61,26 @@ def is_late(i, level):
 
 
 @triton.jit
+def at_level(i, j, level):
+    """Whether the pair of row i and column j is of this level."""
+    start, _ = _block(i ^ (1 << level), level)
+    return _within(j, start, tl.zeros_like(i) + (1 << level))
+
+
+@triton.jit
 def spans(i, t, level):
-    """Whether gate t is in token i's factor."""
-    return ((i ^ t) >> level == 0) & ((t <= i) == is_late(i, level))
+    """Whether the gate of column t is in the factor of row i."""
+    start, before = _block(i, level)
+    late = is_late(i, level)
+    return _within(t, tl.where(late, start, i + 1), tl.where(late, before + 1, (1 << level) - before - 1))
+
+
+@triton.jit
+def spanned(t, i, level):
+    """The transpose: whether the gate of row t is in the factor of column i."""
+    start, before = _block(t, level)
+    late = is_late(t, level)
+    return _within(i, tl.where(late, t, start), tl.where(late, (1 << level) - before, before))
 
 
 @triton.jit

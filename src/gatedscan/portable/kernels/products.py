@@ -25,7 +25,7 @@ def dot_halves(a_high, a_low, b_high, b_low):
 @triton.jit
 def masked_sum(mask, x, total, PARTS: tl.constexpr):
     """total + mask @ x, for a boolean mask and float32 x, of which 8 * PARTS bits count."""
-    ones = mask.to(tl.bfloat16)
+    ones = tl.where(mask, 1.0, 0.0).to(tl.bfloat16)
     for _ in tl.static_range(PARTS):
         part = x.to(tl.bfloat16)
         total = tl.dot(ones, part, total)
