@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gatedscan.call import Inputs, Settings, state_shape
 from gatedscan.portable import plan
-from gatedscan.portable.kernels import channel_gradients, factors, gradients, heads, matrices, recurrent, scans
+from gatedscan.portable.kernels import channel_gradients, decay, factors, gradients, heads, matrices, recurrent, scans
 from gatedscan.portable.launch import Launcher, dense
 
 
@@ -78,7 +78,11 @@ def _factors(launch: Launcher) -> None:
     x, named = launch.x, launch.named
     named["table"] = launch.per_chunk(factors.ROWS.value, named["C"], dtype=torch.float32)
     named["fade"] = None if x.g is None else launch.per_chunk(named["K"], dtype=torch.float32)
+    named["masks"] = None
     if x.decays_by_channel:
+        spans = decay.LEVEL.value + named["LEVELS"]
+        named["masks"] = x.q.new_empty(spans, decay.KINDS.value, named["C"], named["C"], dtype=torch.int16)
+        launch.run(decay.fill_masks, spans, {"num_warps": 4, "num_stages": 1})
         shape, stride = (*x.v.shape[:3], named["K"]), named["HV"] * named["K"]
         named.update(Q=x.q.new_empty(shape), Kd=x.q.new_empty(shape), E=None if x.b is None else x.q.new_empty(shape))
         named.update(Q_stride=stride, Kd_stride=stride, scan_group=1)

@@ -21,13 +21,14 @@ def _symmetric(x, i, j):
 
 
 @triton.jit
-def _through_level(d_pairs, pairs, x, dtype: tl.constexpr):
-    return dot(tl.where(pairs, d_pairs, 0.0).to(dtype), x.to(dtype))
+def _spread(masks, span, d_sum, d_g, PARTS: tl.constexpr):
+    """Adds the gradient of each token's sum of gates to those gates."""
+    return masked_sum(decay.mask(masks, span, decay.TOKENS, d_g.shape[0]), d_sum, d_g, PARTS)
 
 
 @triton.jit(do_not_specialize=["T", "N", "HV", "group"])
 def channel_gradients(
-    q, k, v, g, b, w, U, dR, d_output, states, d_states, table, fade, dq, dk, dv, dg, db, dw, offsets,
+    q, k, v, g, b, w, U, dR, d_output, states, d_states, masks, table, fade, dq, dk, dv, dg, db, dw, offsets,
     q_stride, k_stride, v_stride, U_stride, scale, T, N, HV, group,
     K: tl.constexpr, V: tl.constexpr, C: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, LEVELS: tl.constexpr,
     HALVES: tl.constexpr, CHANNEL_B: tl.constexpr, ERASE: tl.constexpr,
@@ -75,35 +76,36 @@ def channel_gradients(
         elif ERASE:
             erase = beta[:, None]
 
-        since = decay.factor(j <= i, gates, dtype)
+        since = decay.factor(masks, decay.SINCE, gates, dtype)
         d_q *= since
         d_sum = queries * d_q
         if ERASE:
             d_e *= since
             d_sum += keys * erase * d_e
         d_g = tl.zeros_like(d_q) + (d_fade * factors.load_fade(fade, place, column, K, BK))[None, :]
-        d_g = masked_sum(i <= j, d_sum, d_g, PARTS)
-        d_k *= decay.factor(j > i, gates, dtype)
-        d_g = masked_sum(i > j, keys * d_k, d_g, PARTS)
+        d_g = _spread(masks, decay.SINCE, d_sum, d_g, PARTS)
+        d_k *= decay.factor(masks, decay.UNTIL, gates, dtype)
+        d_g = _spread(masks, decay.UNTIL, keys * d_k, d_g, PARTS)
         d_q += diagonal * keys
         d_k += diagonal * queries
 
         for level in range(LEVELS):
-            factor = decay.factor(decay.spans(i, j, level), gates, dtype)
+            span = decay.LEVEL + level
+            factor = decay.factor(masks, span, gates, dtype)
             late = decay.is_late(i, level)
-            pairs = decay.at_level(i, j, level)
-            x = tl.where(late, queries, keys)
-            d_x = _through_level(d_a, pairs, x * factor, dtype) * factor
+            pairs = decay.mask(masks, span, decay.PAIRS, C).to(dtype)
+            x = factor * tl.where(late, queries, keys)
+            d_x = dot(d_a * pairs, x.to(dtype))
             d_sum = x * d_x
-            d_q += tl.where(late, d_x, 0.0)
+            d_q += tl.where(late, d_x * factor, 0.0)
             if ERASE:
-                y = keys * tl.where(late, erase, 1.0)
-                d_y = _through_level(d_l, pairs, y * factor, dtype) * factor
+                y = factor * keys * tl.where(late, erase, 1.0)
+                d_y = dot(d_l * pairs, y.to(dtype))
                 d_sum += y * d_y
-                d_e += tl.where(late, d_y, 0.0)
+                d_e += tl.where(late, d_y * factor, 0.0)
                 d_x += d_y
-            d_k += tl.where(late, 0.0, d_x)
-            d_g = masked_sum(decay.spanned(i, j, level), d_sum, d_g, 1 if dtype == tl.bfloat16 else PARTS)
+            d_k += tl.where(late, 0.0, d_x * factor)
+            d_g = _spread(masks, span, d_sum, d_g, 1 if dtype == tl.bfloat16 else PARTS)
 
         if ERASE:
             d_k += erase * d_e

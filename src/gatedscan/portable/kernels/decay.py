@@ -10,6 +10,7 @@ form blocks of 2**l. i is in an odd block and j in the even block before it, so 
     j's factor = exp(the sum of g after j, up to the end of its block)
 
 One tile holds every token's factor for a level. No factor exceeds 1, no sum cancels, and none reads a token after i.
+The sums are products with [C, C] masks, which cost less to read from a table than to work out for each tile.
 """
 
 import triton
@@ -20,6 +21,15 @@ from gatedscan.portable.kernels import tiles
 from gatedscan.portable.kernels.products import masked_sum
 
 _FLOOR = tl.constexpr(call.GATE_FLOOR)
+
+# The table of masks is [SPANS, KINDS, C, C]. A span is SINCE, UNTIL, or LEVEL + l.
+SINCE = tl.constexpr(0)  # from the chunk's start up to the token
+UNTIL = tl.constexpr(1)  # after the token, up to the chunk's end
+LEVEL = tl.constexpr(2)
+GATES = tl.constexpr(0)  # [i, t]: whether gate t is in token i's factor
+TOKENS = tl.constexpr(1)  # its transpose
+PAIRS = tl.constexpr(2)  # [i, j]: whether the pair is of this level
+KINDS = tl.constexpr(3)
 
 
 @triton.jit
@@ -42,16 +52,8 @@ def between(high, low):
 
 
 @triton.jit
-def _within(j, start, count):
-    """Each mask is a range for each row, since that takes one comparison an element, and no registers to keep."""
-    return (j - start).to(tl.uint32) < count.to(tl.uint32)
-
-
-@triton.jit
-def _block(i, level):
-    """Where token i's block starts, and how many of the block's tokens are before i."""
-    before = i & ((1 << level) - 1)
-    return i - before, before
+def at_level(i, j, level):
+    return (i ^ j) >> level == 1
 
 
 @triton.jit
@@ -61,29 +63,38 @@ def is_late(i, level):
 
 
 @triton.jit
-def at_level(i, j, level):
-    """Whether the pair of row i and column j is of this level."""
-    start, _ = _block(i ^ (1 << level), level)
-    return _within(j, start, tl.zeros_like(i) + (1 << level))
+def _spans(i, t, span):
+    level = tl.maximum(span - LEVEL, 0)
+    in_block = ((i ^ t) >> level == 0) & ((t <= i) == is_late(i, level))
+    return tl.where(span == SINCE, t <= i, tl.where(span == UNTIL, t > i, in_block))
 
 
 @triton.jit
-def spans(i, t, level):
-    """Whether the gate of column t is in the factor of row i."""
-    start, before = _block(i, level)
-    late = is_late(i, level)
-    return _within(t, tl.where(late, start, i + 1), tl.where(late, before + 1, (1 << level) - before - 1))
+def fill_masks(masks, C: tl.constexpr):
+    """A program takes one span."""
+    span = tl.program_id(0)
+    i = tl.arange(0, C)[:, None]
+    j = tl.arange(0, C)[None, :]
+    masks += span * (KINDS * C * C) + (i * C + j)
+    tl.store(masks + GATES * C * C, _bits(_spans(i, j, span)))
+    tl.store(masks + TOKENS * C * C, _bits(_spans(j, i, span)))
+    tl.store(masks + PAIRS * C * C, _bits(at_level(i, j, tl.maximum(span - LEVEL, 0))))
 
 
 @triton.jit
-def spanned(t, i, level):
-    """The transpose: whether the gate of row t is in the factor of column i."""
-    start, before = _block(t, level)
-    late = is_late(t, level)
-    return _within(i, tl.where(late, t, start), tl.where(late, (1 << level) - before, before))
+def _bits(truth):
+    """Stored as integers, a mask reaches its product through registers, and so has no swizzle (see `plan`)."""
+    return truth.to(tl.bfloat16).to(tl.int16, bitcast=True)
 
 
 @triton.jit
-def factor(mask, g, dtype: tl.constexpr):
-    """exp(mask @ g), for inputs of this dtype."""
-    return tl.exp(masked_sum(mask, g, tl.zeros_like(g), 3 if dtype == tl.float32 else 2))
+def mask(masks, span, KIND: tl.constexpr, C: tl.constexpr):
+    return tiles.load_square(masks + (span * KINDS + KIND) * (C * C), C).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def factor(masks, span, g, dtype: tl.constexpr):
+    """Each token's factor, for inputs of this dtype."""
+    return tl.exp(
+        masked_sum(mask(masks, span, GATES, g.shape[0]), g, tl.zeros_like(g), 3 if dtype == tl.float32 else 2)
+    )

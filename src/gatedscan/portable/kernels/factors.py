@@ -44,7 +44,7 @@ def _inverse_norm(x, stride, count, K: tl.constexpr, C: tl.constexpr, BK: tl.con
 
 @triton.jit(do_not_specialize=["T", "N", "HV", "group"])
 def factors(
-    q, k, g, b, table, fade, Q, E, Kd, offsets, q_stride, k_stride, power, unit, T, N, HV, group,
+    q, k, g, b, masks, table, fade, Q, E, Kd, offsets, q_stride, k_stride, power, unit, T, N, HV, group,
     K: tl.constexpr, C: tl.constexpr, BK: tl.constexpr,
     CHANNEL_G: tl.constexpr, CHANNEL_B: tl.constexpr, L2NORM: tl.constexpr,
 ):  # fmt: skip
@@ -54,8 +54,7 @@ def factors(
     q += token * q_stride + head // group * K
     k += token * k_stride + head // group * K
     here = token * HV + head
-    i = tl.arange(0, C)
-    table += place * (ROWS * C) + i
+    table += place * (ROWS * C) + tl.arange(0, C)
 
     q_norm = tl.zeros([C], tl.float32) + power
     k_norm = tl.full([C], 1.0, tl.float32)
@@ -73,13 +72,13 @@ def factors(
             gates = decay.load_gates(g + here * K, HV * K, count, column, K, C, BK)
             queries = tiles.load(q, q_stride, count, column, K, C, BK).to(tl.float32) * q_norm[:, None]
             keys = tiles.load(k, k_stride, count, column, K, C, BK).to(tl.float32) * k_norm[:, None]
-            since = decay.factor(i[None, :] <= i[:, None], gates, dtype)
+            since = decay.factor(masks, decay.SINCE, gates, dtype)
             tiles.store(Q + here * K, HV * K, count, column, K, queries * since)
             if b is not None:
                 if CHANNEL_B:
                     since *= tiles.load(b + here * K, HV * K, count, column, K, C, BK).to(tl.float32)
                 tiles.store(E + here * K, HV * K, count, column, K, keys * since)
-            until = decay.factor(i[None, :] > i[:, None], gates, dtype)
+            until = decay.factor(masks, decay.UNTIL, gates, dtype)
             tiles.store(Kd + here * K, HV * K, count, column, K, keys * until)
             j = column + tl.arange(0, BK)
             tl.store(fade + place * K + j, tl.exp(tl.sum(gates, 0)), mask=j < K)

@@ -28,7 +28,7 @@ def dot_products(q, k, q_stride, k_stride, count, K: tl.constexpr, C: tl.constex
 
 @triton.jit
 def _decayed_products(
-    q, k, g, b, q_stride, k_stride, g_stride, count,
+    q, k, g, b, masks, q_stride, k_stride, g_stride, count,
     K: tl.constexpr, C: tl.constexpr, BK: tl.constexpr, LEVELS: tl.constexpr, ERASE: tl.constexpr,
 ):  # fmt: skip
     """The same under a decay for each channel, a level at a time. Only the lower triangles mean anything."""
@@ -45,7 +45,7 @@ def _decayed_products(
             erase = tiles.load(b, g_stride, count, column, K, C, BK)
         qk += tl.where(i == j, dot(queries, tl.trans(keys)), 0.0)
         for level in range(LEVELS):
-            factor = decay.factor(decay.spans(i, j, level), gates, dtype)
+            factor = decay.factor(masks, decay.LEVEL + level, gates, dtype)
             decayed = keys.to(tl.float32) * factor
             earlier = tl.trans(decayed.to(dtype))
             pairs = decay.at_level(i, j, level)
@@ -64,8 +64,7 @@ def _invert(lower, C: tl.constexpr, LEVELS: tl.constexpr, dtype: tl.constexpr):
     j = tl.arange(0, C)[None, :]
     inverse = tl.where(i == j, 1.0, tl.where(decay.at_level(i, j, 0), -lower, 0.0))
     for level in range(1, LEVELS):
-        pairs = decay.at_level(i, j, level)
-        corners = tl.where(pairs, lower, 0.0)
+        corners = tl.where(decay.at_level(i, j, level), lower, 0.0)
         if dtype == tl.float32:
             corners = dot(dot(inverse, corners), inverse)
         else:
@@ -78,7 +77,7 @@ def _invert(lower, C: tl.constexpr, LEVELS: tl.constexpr, dtype: tl.constexpr):
 
 @triton.jit(do_not_specialize=["T", "N", "HV", "group"])
 def matrices(
-    q, k, g, b, table, pairs, offsets, q_stride, k_stride, T, N, HV, group,
+    q, k, g, b, masks, table, pairs, offsets, q_stride, k_stride, T, N, HV, group,
     K: tl.constexpr, C: tl.constexpr, BK: tl.constexpr, LEVELS: tl.constexpr, PLANES: tl.constexpr,
     CHANNEL_G: tl.constexpr, CHANNEL_B: tl.constexpr, ERASE: tl.constexpr,
 ):  # fmt: skip
@@ -94,8 +93,9 @@ def matrices(
 
     weight = factors.row(table, place, factors.K_NORM, C)[None, :]
     if CHANNEL_G:
+        erase = b + here if CHANNEL_B else None
         qk, kk = _decayed_products(
-            q, k, g + here, b + here if CHANNEL_B else None, q_stride, k_stride, HV * K, count, K, C, BK, LEVELS, ERASE
+            q, k, g + here, erase, masks, q_stride, k_stride, HV * K, count, K, C, BK, LEVELS, ERASE
         )
     else:
         qk, kk = dot_products(q, k, q_stride, k_stride, count, K, C, BK, ERASE)

@@ -24,11 +24,10 @@ def dot_halves(a_high, a_low, b_high, b_low):
 
 @triton.jit
 def masked_sum(mask, x, total, PARTS: tl.constexpr):
-    """total + mask @ x, for a boolean mask and float32 x, of which 8 * PARTS bits count."""
-    ones = tl.where(mask, 1.0, 0.0).to(tl.bfloat16)
+    """total + mask @ x, for a mask of ones and zeros and float32 x, of which 8 * PARTS bits count."""
     for _ in tl.static_range(PARTS):
         part = x.to(tl.bfloat16)
-        total = tl.dot(ones, part, total)
+        total = tl.dot(mask.to(tl.bfloat16), part, total)
         x -= part.to(tl.float32)
     return total
 
