@@ -83,9 +83,9 @@ def results(function, x, upstream=None):
 
 
 def relative_errors(got, wanted):
-    """Relative L2. Where the truth is all zeros, anything else is an infinite error."""
+    """Relative L2. Where the truth is all zeros, anything else is an infinite error. So is a NaN."""
     assert {name: y.shape for name, y in got.items()} == {name: y.shape for name, y in wanted.items()}
-    gaps = {name: (got[name].double() - wanted[name]).norm() for name in wanted}
+    gaps = {name: (got[name].double() - wanted[name]).norm().nan_to_num(torch.inf) for name in wanted}
     return {name: 0.0 if gap == 0 else (gap / wanted[name].norm()).item() for name, gap in gaps.items()}
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 L2_EPSILON = 1e-6
-# exp() of this is 0 in float64 too, so clamping a gate here changes no result and keeps -inf out of sums and products.
-GATE_FLOOR = -1e4
+# Past this, exp() is 0 or infinite in float64 too. Clamping a gate keeps infinities out of sums and products.
+GATE_LIMIT = 1e4
 
 
 class Inputs(NamedTuple):

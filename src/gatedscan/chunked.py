@@ -1,12 +1,13 @@
 """The recurrence a chunk at a time in PyTorch, for devices that the kernels do not serve."""
 
+import contextlib
 import itertools
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gatedscan.call import GATE_FLOOR, L2_EPSILON, Inputs, Settings, state_shape
+from gatedscan.call import GATE_LIMIT, L2_EPSILON, Inputs, Settings, state_shape
 from gatedscan.checks import check_offsets
 
 # With a decay for each channel, a chunk's pairs make a [chunk, chunk, K] tensor.
@@ -15,6 +16,12 @@ _CHUNK, _CHANNEL_CHUNK = 64, 16
 
 def forward(x: Inputs, settings: Settings) -> tuple[Tensor, Tensor]:
     """The outputs, in v's dtype, and the final states, in float32 or wider."""
+    kind = x.q.device.type
+    with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else contextlib.nullcontext():
+        return _sequences(x, settings)
+
+
+def _sequences(x: Inputs, settings: Settings) -> tuple[Tensor, Tensor]:
     wide = torch.promote_types(x.v.dtype, torch.float32)
     states = x.v.new_zeros(state_shape(x, settings), dtype=wide) if x.state is None else x.state.to(wide)
     states = states.mT if settings.v_first else states
@@ -31,7 +38,8 @@ def forward(x: Inputs, settings: Settings) -> tuple[Tensor, Tensor]:
                 outputs.append(output)
         finals.append(state.mT if settings.v_first else state)
     output = F.pad(torch.cat(outputs, 2), (0, 0, bounds[0], length - bounds[-1]))
-    return output.transpose(1, 2).to(x.v.dtype).contiguous(), torch.cat(finals).contiguous()
+    output = output.transpose(1, 2).to(x.v.dtype).clone(memory_format=torch.contiguous_format)
+    return output, torch.cat(finals).contiguous()
 
 
 def backward(x: Inputs, settings: Settings, d_output: Tensor, d_final: Tensor | None) -> list[Tensor]:
@@ -48,7 +56,7 @@ def _by_head(x: Inputs, settings: Settings, wide: torch.dtype) -> list[Tensor]:
     if settings.l2norm:
         q, k = (y * (y.square().sum(-1, keepdim=True) + L2_EPSILON).rsqrt() for y in (q, k))
     q, k = (y.repeat_interleave(v.shape[2] // y.shape[2], 2) for y in (q * settings.scale, k))
-    g = v.new_zeros(*v.shape[:3], 1) if x.g is None else _with_channels(x.g, wide).clamp(min=GATE_FLOOR)
+    g = v.new_zeros(*v.shape[:3], 1) if x.g is None else _with_channels(x.g, wide).clamp(min=-GATE_LIMIT)
     if x.b is None:
         return [y.transpose(1, 2) for y in (q, k, v, g)]
     b = _with_channels(x.b, wide)
@@ -72,5 +80,7 @@ def _chunk(state: Tensor, q: Tensor, k: Tensor, u: Tensor, g: Tensor, e: Tensor 
 
     if e is not None:
         u = torch.linalg.solve_triangular(pairs(e).tril(-1), u - (e * since) @ state, upper=False, unitriangular=True)
-    output = (q * since) @ state + pairs(q).tril() @ u
+    # From a value channel's first overflow on, the results are NaN. The triangle's zeros must not carry it back.
+    spoilt = (~u.isfinite()).cumsum(2) > 0
+    output = ((q * since) @ state + pairs(q).tril() @ u.masked_fill(spoilt, 0)) * torch.where(spoilt, torch.nan, 1)
     return output, since[:, :, -1, :, None] * state + (k * between[:, :, -1]).mT @ u

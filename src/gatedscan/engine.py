@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from gatedscan import chunked
 from gatedscan.call import Inputs, Settings, state_shape
@@ -11,7 +12,14 @@ from gatedscan.call import Inputs, Settings, state_shape
 
 def run(x: Inputs, settings: Settings, recurrent: bool) -> tuple[Tensor, Tensor | None]:
     """The arguments have been checked. `recurrent` picks the token-by-token kernel for the forward pass."""
-    output, final, _ = _forward(*x, *settings, recurrent)
+    if torch.compiler.is_compiling():
+        output, final, _ = _forward(*x, *settings, recurrent)
+    elif not _kernels_serve(x.q):
+        output, final = chunked.forward(x, settings)  # Plain autograd serves more of PyTorch than an operator does.
+    elif any(y is not None and unpack_dual(y).tangent is not None for y in x):
+        raise NotImplementedError("gatedscan's kernels have no forward-mode derivative; use backward(), or the CPU")
+    else:
+        output, final, _ = _forward(*x, *settings, recurrent)
     return output, final if settings.final_state else None
 
 
@@ -40,8 +48,7 @@ def _forward(
     final: Tensor | None
     kept = None
     if not _kernels_serve(q):
-        with torch.autocast(q.device.type, enabled=False):
-            output, final = chunked.forward(x, settings)
+        output, final = chunked.forward(x, settings)
     else:
         from gatedscan import portable  # Importing Triton is slow, and only a GPU needs it.
 
@@ -89,8 +96,7 @@ def _backward(
     """A gradient for each of the first seven arguments that is given."""
     x, settings = Inputs(q, k, v, g, b, w, state), Settings(cu_seqlens, scale, l2norm, v_first)
     if not _kernels_serve(q):
-        with torch.autocast(q.device.type, enabled=False):
-            return chunked.backward(x, settings, d_output, d_final)
+        return chunked.backward(x, settings, d_output, d_final)
     from gatedscan import portable
 
     return portable.backward(x, settings, kept, d_output, d_final)

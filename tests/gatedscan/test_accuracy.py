@@ -11,9 +11,12 @@ from recurrence_support import (
     MEMBERS,
     assert_right,
     call,
+    each,
     interpreted,
     make,
+    normalising,
     oracle,
+    relative_errors,
     results,
 )
 
@@ -102,12 +105,17 @@ def test_any_scale(scale, device):
     assert_right("kda", make("kda", H=2, device=device, **HEAD), scale=scale)
 
 
-def test_zero_vectors_under_the_l2_norm_do_not_overflow_float16(device):
+@pytest.mark.parametrize(("norm", "values", "gradient"), [(0.02, 0.01, 2048), (0.002, 100, 0.01), (100, 1, 0.002)])
+def test_float16_has_the_range_for_vectors_of_any_norm(norm, values, gradient, device):
     x = make("gated_delta_rule", H=2, dtype=torch.float16, device=device, **HEAD)
+    x = x._replace(q=x.q * norm, k=x.k * norm, v=x.v * values, state=x.state * values)
     x.q[:, 40:50] = x.k[:, 40:50] = 0
-    x.v[:, 40:50] *= 100
-    found = results(lambda y: call("gated_delta_rule", y, use_qk_l2norm_in_kernel=True), x)
-    assert all(found[name].isfinite().all() for name in ("o", "final", "dv", "dg", "db", "dstate"))
+    upstream, options = [(x.v / values * gradient), x.state * 0], normalising("gated_delta_rule")
+    found = results(lambda y: call("gated_delta_rule", y, **options), x, upstream)
+    wanted = results(lambda y: oracle(y, **options), each(torch.Tensor.double, x), [y.double() for y in upstream])
+    errors = relative_errors(found, wanted)
+    del errors["dq"], errors["dk"]  # They scale with 1 / norm, and truly leave the range of float16.
+    assert all(error < 5e-3 for error in errors.values()), errors
 
 
 @st.composite

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from recurrence_support import MEMBERS, call, make, oracle, relative_errors, results
+from recurrence_support import MEMBERS, call, each, interpreted, make, oracle, relative_errors, results
 
 import gatedscan
 
@@ -67,6 +67,43 @@ def test_normalised_linear_attention_averages_the_values_and_resumes(form, devic
     torch.testing.assert_close(key_sum, x.k.sum(1, keepdim=True))
 
 
+def test_normalised_linear_attention_has_the_gradients_of_its_formula(device):
+    def truth(y):
+        output, final = oracle(y)
+        return output / oracle(y._replace(v=torch.ones_like(y.v)))[0], final
+
+    def ours(y):
+        output, (final, _) = call("linear_attn", y, normalize=True)
+        return output, final
+
+    x = make("linear_attn", T=100, H=2, state=False, dtype=torch.float32, device=device)
+    x = x._replace(q=x.q.abs(), k=x.k.abs())
+    assert max(relative_errors(results(ours, x), results(truth, each(torch.Tensor.double, x))).values()) < 1e-4
+    with pytest.raises(ValueError, match="initial_state has 1 parts"):
+        ours(x._replace(state=(None,)))
+
+
+def test_an_unknown_keyword_is_ignored_with_a_warning():
+    x = make("kda", T=3)
+    with pytest.warns(UserWarning, match="no option use_cache"):
+        torch.testing.assert_close(call("kda", x, use_cache=True), call("kda", x))
+
+
+def test_the_kernels_refuse_forward_mode_and_do_not_return_zeros():
+    x = make("gla", T=3)
+    with interpreted(), pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda q: call("gla", x._replace(q=q))[0], (x.q,), (x.q,))
+
+
+@pytest.mark.parametrize("length", [1, 9])
+def test_the_output_can_be_changed_in_place_and_activations_offloaded(length, device):
+    x = make("gla", T=length, dtype=torch.float32, device=device, K=128, V=128)
+    wanted = results(lambda y: (2 * (both := call("gla", y))[0], both[1]), x)
+    with torch.autograd.graph.save_on_cpu():
+        found = results(lambda y: ((both := call("gla", y))[0].mul_(2), both[1]), x)
+    torch.testing.assert_close(found, wanted)
+
+
 def test_the_old_name_for_the_state_layout_works_and_warns():
     x = make("kda", T=3, V=8, state=False)
     with pytest.warns(DeprecationWarning, match="state_v_first"):
@@ -114,7 +151,6 @@ BAD = [
     ({"cp_context": object()}, NotImplementedError, "cp_context"),
     ({"return_intermediate_states": True}, NotImplementedError, "return_intermediate_states"),
     ({"head_first": True}, NotImplementedError, "head_first"),
-    ({"cu_seqlen": None}, TypeError, "no option cu_seqlen"),
     ({"state_v_first": True, "transpose_state_layout": True}, ValueError, "pass only state_v_first"),
 ]
 

@@ -54,8 +54,7 @@ def test_the_options_that_run_in_pytorch_compile_too(form):
 
 def test_autocast_changes_nothing(device):
     x = make("gated_delta_rule", B=2, H=2, dtype=torch.float32, device=device, **HEAD)
-    with torch.autocast(device, torch.bfloat16):
-        found = results(lambda y: call("gated_delta_rule", y), x)
+    found = results(torch.autocast(device, torch.bfloat16)(lambda y: call("gated_delta_rule", y)), x)
     assert_same(found, results(lambda y: call("gated_delta_rule", y), x))
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from recurrence_support import HEAD, MEMBERS, call, each, make, normalising, results
+from recurrence_support import HEAD, MEMBERS, call, each, make, normalising, oracle, results
 
 from gatedscan.call import Inputs
 
@@ -27,6 +27,20 @@ def test_a_later_token_changes_no_earlier_output(member, device):
         after = call(member, Inputs(*spliced, x.state))[0]
         assert torch.equal(after[:, :cut], before[:, :cut])
         assert not torch.equal(after[:, cut], before[:, cut])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("member", ["gla", "gated_delta_rule", "gdn2"])
+def test_a_later_overflow_changes_no_earlier_output_and_is_not_hidden(member, dtype, device):
+    x = make(member, B=2, T=70, H=2, dtype=dtype, device=device, **HEAD)
+    before = call(member, x)[0]
+    for name, factor in (("k", 50), ("k", 1e38), ("v", 1e38), ("g", -3e38), ("b", 1e38)):
+        if getattr(x, name) is not None:
+            y = getattr(x, name).clone()
+            y[:, 21:] = (y[:, 21:].double() * factor).clamp(torch.finfo(y.dtype).min, torch.finfo(y.dtype).max)
+            after, wanted = call(member, x._replace(**{name: y}))[0], oracle(x._replace(**{name: y}))[0]
+            assert torch.equal(after[:, :21], before[:, :21]), name
+            assert not after[~(wanted.abs() < 2.0 * torch.finfo(dtype).max)].isfinite().any(), name
 
 
 @pytest.mark.parametrize("member", MEMBERS)

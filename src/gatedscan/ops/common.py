@@ -52,7 +52,7 @@ def run(
         raise ValueError(f"scale is {scale}; it must be finite")
     if cu_seqlens is not None:
         check_packing(cu_seqlens, x.q)
-        if cu_seqlens_cpu is not None and not torch.compiler.is_compiling() and cu_seqlens_cpu.is_cpu:
+        if isinstance(cu_seqlens_cpu, Tensor) and not torch.compiler.is_compiling() and cu_seqlens_cpu.is_cpu:
             check_offsets("cu_seqlens_cpu", cu_seqlens_cpu, x.q.shape[1])
     scale = x.q.shape[3] ** -0.5 if scale is None else float(scale)
     settings = Settings(cu_seqlens, scale, bool(l2norm), bool(v_first), bool(output_final_state))
@@ -66,8 +66,8 @@ def _state_layout(state_v_first: bool, options: dict[str, Any]) -> bool:
     for name, value in options.items():
         if name in _INSTEAD:
             refuse(**{name: value})
-        elif name != "transpose_state_layout":
-            raise TypeError(f"gatedscan has no option {name}")
+        elif name != "transpose_state_layout" and not torch.compiler.is_compiling():
+            warnings.warn(f"gatedscan has no option {name}, and ignores it", stacklevel=4)  # fla ignores it silently.
     if "transpose_state_layout" not in options:
         return state_v_first
     if state_v_first:
@@ -88,7 +88,10 @@ def linear_attention(
 ) -> tuple[Tensor, Tensor | NormalizedState | None]:
     """The normaliser, q . (the keys so far), is the same recurrence with a value of 1, whose state is their sum."""
     state: Any = initial_state
-    state, key_sum = state if normalize and isinstance(state, tuple | list) else (state, None)
+    paired = normalize and isinstance(state, tuple | list)
+    if paired and len(state) != 2:
+        raise ValueError(f"initial_state has {len(state)} parts; it must be a tensor, or the pair that a call returned")
+    state, key_sum = state if paired else (state, None)
     output, final = run(x._replace(state=state), scale, output_final_state, False, cu_seqlens, {}, recurrent=recurrent)
     if not normalize:
         return output, final

@@ -30,7 +30,7 @@ def simple_decay(g: Tensor | None, g_gamma: Tensor | None, q: Tensor, v: Tensor)
     if g is not None:
         raise ValueError("g and g_gamma are both given; pass one, or their sum as g")
     check_shape("g_gamma", g_gamma, q, "[HV]", v.shape[2:3])
-    return _widened(g_gamma).expand(v.shape[:3])
+    return widened(g_gamma).expand(v.shape[:3])
 
 
 def activated_decay(
@@ -41,7 +41,7 @@ def activated_decay(
         return g
     if A_log is None and lower_bound is None:
         raise ValueError("use_gate_in_kernel=True needs A_log")
-    x, rate = _widened(g), None
+    x, rate = widened(g), None
     if dt_bias is not None:
         x = x + _parameter("dt_bias", dt_bias, g, g.shape[2:])
     if A_log is not None:
@@ -57,7 +57,7 @@ def activated_beta(beta: Tensor, activate: bool, allow_neg_eigval: bool) -> Tens
         raise ValueError("allow_neg_eigval=True needs use_beta_sigmoid_in_kernel=True; or pass beta in (0, 2) yourself")
     if not activate:
         return beta
-    beta = _widened(beta).sigmoid()
+    beta = widened(beta).sigmoid()
     return 2 * beta if allow_neg_eigval else beta
 
 
@@ -66,8 +66,8 @@ def _parameter(name: str, values: Tensor, g: Tensor, shape: tuple[int, ...]) -> 
     count = shape[0] * (shape[1] if len(shape) > 1 else 1)
     if values.numel() != count:
         raise ValueError(f"{name} has {values.numel()} elements; beside g of shape {list(g.shape)} it needs {count}")
-    return _widened(values).reshape(shape)
+    return widened(values).reshape(shape)
 
 
-def _widened(x: Tensor) -> Tensor:
+def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -97,7 +97,7 @@ def fused_recurrent_gated_delta_rule(
         g = gates.activated_decay(gates.per_head("g", g, q, v), use_gate_in_kernel, A_log, dt_bias)
     if gk is not None:
         gk = gates.per_key("gk", gk, q, v)
-        g = gk if g is None else gk.float() + g[..., None]
+        g = gk if g is None else gates.widened(gk) + g[..., None]
     beta = v.new_ones(v.shape[:3]) if beta is None else gates.per_head("beta", beta, q, v)
     beta = gates.activated_beta(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     x, shared = Inputs(q, k, v, g, beta, state=initial_state), (output_final_state, state_v_first, cu_seqlens, options)

@@ -9,7 +9,7 @@ Only the matrices are kept between the two. No two programs write one element, s
 import torch
 from torch import Tensor
 
-from gatedscan.call import Inputs, Settings, state_shape
+from gatedscan.call import L2_EPSILON, Inputs, Settings, state_shape
 from gatedscan.portable import plan
 from gatedscan.portable.kernels import channel_gradients, decay, factors, gradients, heads, matrices, recurrent, scans
 from gatedscan.portable.launch import Launcher, dense
@@ -76,6 +76,11 @@ def _results(launch: Launcher) -> tuple[Tensor, Tensor | None]:
 def _factors(launch: Launcher) -> None:
     """Runs `factors`, and names what the scans will read as Q, E and Kd."""
     x, named = launch.x, launch.named
+    if launch.settings.l2norm and x.q.dtype == torch.float16:
+        # The kernels fold the norms into other operands, which takes more range than float16 has.
+        for name, raw in (("q", x.q.float()), ("k", x.k.float())):
+            launch.give(name, (raw * (raw.square().sum(-1, keepdim=True) + L2_EPSILON).rsqrt()).half())
+        named["L2NORM"] = False
     named["table"] = launch.per_chunk(factors.ROWS.value, named["C"], dtype=torch.float32)
     named["fade"] = None if x.g is None else launch.per_chunk(named["K"], dtype=torch.float32)
     named["masks"] = None
@@ -103,6 +108,7 @@ def _to_key_heads(launch: Launcher, name: str, parts: Tensor) -> Tensor:
     if named["group"] == 1 and not launch.settings.l2norm:
         return parts
     gradient, config, vectors = x.q.new_empty(x.q.shape), plan.heads_config(x), x.q.shape[:3].numel()
-    own = {"x": named[name], "x_stride": named[f"{name}_stride"], "parts": parts, "gradient": gradient}
+    launch.give("x", getattr(x, name))
+    own = {"parts": parts, "gradient": gradient, "L2NORM": launch.settings.l2norm}
     launch.run(heads.to_key_heads, -(-vectors // config["ROWS"]), config, vectors=vectors, **own)
     return gradient

@@ -63,7 +63,10 @@ class Launcher:
             "V_FIRST": settings.v_first,
         }
         for name in "qkv":
-            self.named[name], self.named[f"{name}_stride"] = _by_token(getattr(x, name))
+            self.give(name, getattr(x, name))
+
+    def give(self, name: str, x: Tensor) -> None:
+        self.named[name], self.named[f"{name}_stride"] = _by_token(x)
 
     def per_token(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Room for a result. Packed sequences may leave tokens out, which no kernel writes."""

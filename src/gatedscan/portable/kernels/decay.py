@@ -20,7 +20,7 @@ from gatedscan import call
 from gatedscan.portable.kernels import tiles
 from gatedscan.portable.kernels.products import masked_sum
 
-_FLOOR = tl.constexpr(call.GATE_FLOOR)
+_LIMIT = tl.constexpr(call.GATE_LIMIT)
 
 # The table of masks is [SPANS, KINDS, C, C]. A span is SINCE, UNTIL, or LEVEL + l.
 SINCE = tl.constexpr(0)  # from the chunk's start up to the token
@@ -33,14 +33,14 @@ KINDS = tl.constexpr(3)
 
 
 @triton.jit
-def floored(g):
+def clamped(g):
     """A NaN stays."""
-    return tl.where(g < _FLOOR, _FLOOR, g)
+    return tl.where(g < -_LIMIT, -_LIMIT, tl.where(g > _LIMIT, _LIMIT, g))
 
 
 @triton.jit
 def load_gates(base, stride, count, column, K: tl.constexpr, C: tl.constexpr, BK: tl.constexpr):
-    return floored(tiles.load(base, stride, count, column, K, C, BK).to(tl.float32))
+    return clamped(tiles.load(base, stride, count, column, K, C, BK).to(tl.float32))
 
 
 @triton.jit
@@ -95,6 +95,5 @@ def mask(masks, span, KIND: tl.constexpr, C: tl.constexpr):
 @triton.jit
 def factor(masks, span, g, dtype: tl.constexpr):
     """Each token's factor, for inputs of this dtype."""
-    return tl.exp(
-        masked_sum(mask(masks, span, GATES, g.shape[0]), g, tl.zeros_like(g), 3 if dtype == tl.float32 else 2)
-    )
+    PARTS: tl.constexpr = 3 if dtype == tl.float32 else 2
+    return tl.exp(masked_sum(mask(masks, span, GATES, g.shape[0]), g, tl.zeros_like(g), PARTS))

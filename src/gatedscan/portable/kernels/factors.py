@@ -38,8 +38,7 @@ def _inverse_norm(x, stride, count, K: tl.constexpr, C: tl.constexpr, BK: tl.con
     for column in range(0, K, BK):
         tile = tiles.load(x, stride, count, column, K, C, BK).to(tl.float32)
         squares += tl.sum(tile * tile, 1)
-    # Any multiple of a zero vector is zero, and 1 / sqrt(EPSILON) times a value could overflow float16.
-    return tl.where(squares == 0, 0.0, tl.rsqrt(squares + EPSILON))
+    return tl.rsqrt(squares + EPSILON)
 
 
 @triton.jit(do_not_specialize=["T", "N", "HV", "group"])
@@ -86,7 +85,7 @@ def factors(
         since = tl.full([C], 1.0, tl.float32)
         until = since
         if g is not None:
-            gates = decay.floored(tiles.load_per_token(g + here, HV, count, C)).to(tl.float64)
+            gates = decay.clamped(tiles.load_per_token(g + here, HV, count, C)).to(tl.float64)
             running = tl.cumsum(gates, 0)
             whole = tl.sum(gates, 0)
             high = running.to(tl.float32)

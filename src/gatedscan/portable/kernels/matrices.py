@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from gatedscan.portable.kernels import decay, factors, tiles
-from gatedscan.portable.kernels.products import dot, dot_halves, halves
+from gatedscan.portable.kernels.products import dot, dot_halves, fits, halves
 
 
 @triton.jit
@@ -59,19 +59,25 @@ def _decayed_products(
 
 @triton.jit
 def _invert(lower, C: tl.constexpr, LEVELS: tl.constexpr, dtype: tl.constexpr):
-    """(I + lower)^-1 by doubling blocks: [[P, 0], [L, R]]^-1 has -R^-1 L P^-1 in its corner."""
+    """(I + lower)^-1 by doubling blocks: [[P, 0], [L, R]]^-1 has -R^-1 L P^-1 in its corner.
+
+    A row that overflows is marked with NaN and kept out of the products.
+    """
     i = tl.arange(0, C)[:, None]
     j = tl.arange(0, C)[None, :]
     inverse = tl.where(i == j, 1.0, tl.where(decay.at_level(i, j, 0), -lower, 0.0))
+    inverse = tl.where(fits(lower, dtype), inverse, float("nan"))
+    lower = tl.where(fits(lower, dtype), lower, 0.0)
     for level in range(1, LEVELS):
         corners = tl.where(decay.at_level(i, j, level), lower, 0.0)
+        finite = tl.where(fits(inverse, dtype), inverse, 0.0)
         if dtype == tl.float32:
-            corners = dot(dot(inverse, corners), inverse)
+            corners = dot(dot(finite, corners), finite)
         else:
-            high, low = halves(inverse, dtype)
+            high, low = halves(finite, dtype)
             corners = dot_halves(high, low, *halves(corners, dtype))
             corners = dot_halves(*halves(corners, dtype), high, low)
-        inverse -= corners
+        inverse = tl.where(fits(inverse, dtype), inverse - corners, float("nan"))
     return inverse
 
 

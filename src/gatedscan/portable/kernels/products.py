@@ -33,6 +33,12 @@ def masked_sum(mask, x, total, PARTS: tl.constexpr):
 
 
 @triton.jit
+def fits(x, dtype: tl.constexpr):
+    """Whether x stays finite as an operand. One that does not would spoil earlier tokens through a triangle's zeros."""
+    return tl.abs(x) <= (65504.0 if dtype == tl.float16 else 3.38e38)
+
+
+@triton.jit
 def times_inverse(x, high, low):
     """x @ T, where `matrices` left T in two halves. With near-parallel keys, the terms of this product cancel."""
     if high.dtype == tl.float32:

@@ -18,7 +18,7 @@ import triton.language as tl
 
 from gatedscan.portable.kernels import factors, tiles
 from gatedscan.portable.kernels.matrices import load_inverse
-from gatedscan.portable.kernels.products import dot, halves, times_inverse
+from gatedscan.portable.kernels.products import dot, fits, halves, times_inverse
 
 
 @triton.jit
@@ -75,7 +75,14 @@ def scan(
                 write = tl.trans(tiles.load(w + here, HV * V, count, column, V, C, BV))
                 u = u.to(tl.float32) * write.to(tl.float32) - held
             high, low = load_inverse(pairs + place * (PLANES * C * C), C, PLANES)
-            u = times_inverse(u, tl.trans(high), tl.trans(low))
+            if output is None:
+                u = times_inverse(u, tl.trans(high), tl.trans(low))
+            else:
+                # From a value channel's first overflow on, the results are NaN. Earlier ones must not feel it.
+                t = tl.arange(0, C)[None, :]
+                sound = fits(u, dtype)
+                u = times_inverse(tl.where(sound, u, 0.0), tl.trans(high), tl.trans(low))
+                sound = t < tl.min(tl.where(sound & fits(u, dtype), C, t), 1)[:, None]
             if U is not None:
                 tiles.store(U + here, HV * V, count, column, V, tl.trans(u.to(dtype)))
 
@@ -84,7 +91,12 @@ def scan(
             out = dot(rounded, tl.trans(queries)) * unit
             if not CHANNEL_G:
                 out *= factors.row(table, place, factors.TO_Q, C)[None, :]
-            out = dot(u.to(dtype), tl.trans(tiles.load_square(pairs + place * (PLANES * C * C), C)), out)
+            attention = tl.trans(tiles.load_square(pairs + place * (PLANES * C * C), C))
+            if ERASE:
+                out = dot(tl.where(sound, u, 0.0).to(dtype), attention, tl.where(sound, out, float("nan")))
+                u = tl.where(sound, u, float("nan"))
+            else:
+                out = dot(u.to(dtype), attention, out)
             tiles.store(output + here, HV * V, count, column, V, tl.trans(out.to(dtype)))
 
         if fade is not None:
