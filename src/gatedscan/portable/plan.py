@@ -86,11 +86,12 @@ def _scan_bytes(kernel: str, x: Inputs, block: int, stages: int) -> int:
     """A bound on shared memory. What feeds a product directly is held for each stage, and the rest for one fewer."""
     size, erase = chunk_size(x), x.b is not None
     direct = (3 if erase and x.decays_by_channel else 2) * _whole_key(x) + (3 if erase else 1) * size
-    indirect = block if x.w is None or kernel == "reverse_scan" else block * (1 + x.w.element_size() // 2)
+    indirect = 0
     if kernel == "reverse_scan" or not erase:
         direct += block
-    scratch = 0 if kernel == "reverse_scan" and x.decays_by_channel else indirect * (stages - 1)
-    return 2 * size * (stages * direct + scratch + 2 * block) + 2048 * stages
+    else:
+        indirect = block if x.w is None else block * (1 + x.w.element_size() // 2)
+    return 2 * size * (stages * direct + (stages - 1) * indirect + 2 * block) + 2048 * stages
 
 
 def recurrent_config(x: Inputs) -> Config:
