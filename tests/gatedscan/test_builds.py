@@ -45,7 +45,7 @@ def test_the_largest_tiles_fit(member, arch, dtype, size, monkeypatch):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("member", ["simple_gla", "gated_delta_rule", "gdn2"])
+@pytest.mark.parametrize("member", ["gla", "gated_delta_rule", "gdn2"])
 @pytest.mark.parametrize(("K", "V"), [(20, 50), (32, 128), (96, 192), (128, 64)])
 def test_other_head_sizes_are_assembled_soundly(member, K, V, monkeypatch):
     build(member, 90, monkeypatch, crowded=False, K=K, V=V)

@@ -59,10 +59,13 @@ def state_halves(x: Inputs) -> int:
 
 
 def chunk_config(kernel: str, x: Inputs) -> Config:
-    """For the kernels that take one chunk a program. `channel_gradients` has too many accumulators for wide blocks."""
-    wide = x.q.dtype != torch.float32
-    block = _WGMMA_WIDTH if wide and kernel != "channel_gradients" else 32
-    return {"BK": block, "BV": block, "num_warps": 4, "num_stages": 2 if wide else 1}
+    """For the kernels that take one chunk a program."""
+    block, stages = _WGMMA_WIDTH, 2
+    if x.q.dtype == torch.float32:
+        block, stages = 32, 1
+    elif kernel == "channel_gradients":  # Short of registers, and more so with dL and de.
+        block, stages = (_WGMMA_WIDTH, 1) if x.b is None else (32, 2)
+    return {"BK": block, "BV": block, "num_warps": 4, "num_stages": stages}
 
 
 def _whole_key(x: Inputs) -> int:

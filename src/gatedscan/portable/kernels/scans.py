@@ -78,11 +78,9 @@ def scan(
             if output is None:
                 u = times_inverse(u, tl.trans(high), tl.trans(low))
             else:
-                # From a value channel's first overflow on, the results are NaN. Earlier ones must not feel it.
-                t = tl.arange(0, C)[None, :]
                 sound = fits(u, dtype)
                 u = times_inverse(tl.where(sound, u, 0.0), tl.trans(high), tl.trans(low))
-                sound = t < tl.min(tl.where(sound & fits(u, dtype), C, t), 1)[:, None]
+                u = tl.where(sound, u, float("nan"))
             if U is not None:
                 tiles.store(U + here, HV * V, count, column, V, tl.trans(u.to(dtype)))
 
@@ -92,7 +90,10 @@ def scan(
             if not CHANNEL_G:
                 out *= factors.row(table, place, factors.TO_Q, C)[None, :]
             attention = tl.trans(tiles.load_square(pairs + place * (PLANES * C * C), C))
-            if ERASE:
+            if ERASE or dtype == tl.float32:
+                # From a value channel's first overflow on, the results are NaN. Earlier ones must not feel it.
+                t = tl.arange(0, C)[None, :]
+                sound = t < tl.min(tl.where(fits(u, dtype), C, t), 1)[:, None]
                 out = dot(tl.where(sound, u, 0.0).to(dtype), attention, tl.where(sound, out, float("nan")))
                 u = tl.where(sound, u, float("nan"))
             else:
