@@ -23,6 +23,7 @@ def test_an_installed_copy_runs_a_check(origin, tmp_path):
     assert run("env/bin/pip", "install", "--no-deps", source).returncode == 0
     (next(tmp_path.glob("env/lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     shutil.copytree(ROOT / "examples" / "softmax", tmp_path, dirs_exist_ok=True)
-    assert run("env/bin/python", "-c", "import kernelvet; print(kernelvet.__file__)").stdout.startswith(str(tmp_path))
+    for module in ("kernelvet", "gatedscan.portable.kernels.scans"):
+        assert run("env/bin/python", "-c", f"import {module} as m; print(m.__file__)").stdout.startswith(str(tmp_path))
     report = json.loads(run("env/bin/kernelvet", "check", "reference.py", "plausible.py", "--json").stdout)
     assert report["gates"]["CMP-03"]["status"] == "fail"
