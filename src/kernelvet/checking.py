@@ -23,6 +23,7 @@ from kernelvet.examine import Progress, examine
 from kernelvet.hardware import parse_arch
 from kernelvet.judge.options import Options
 from kernelvet.judge.reference import undisturbed
+from kernelvet.judge.runners import Runners
 from kernelvet.report.model import Report
 from kernelvet.runner.spawn import zygote
 from kernelvet.task import terms
@@ -131,7 +132,8 @@ def check(
             task, loaded = _load(reference, candidate, inputs, entry)
             terms.bind(task, agreed)
         replay = _replay(task, loaded, options, contract)
-        return examine(task, loaded, options, progress or (lambda step, words: None), replay)
+        with Runners(task, loaded, options) as runners:
+            return examine(task, loaded, options, progress or (lambda step, words: None), replay, runners)
 
 
 def _contract(given: Contract | str | os.PathLike[str] | None) -> Contract:

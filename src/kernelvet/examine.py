@@ -44,11 +44,16 @@ class _Outcome:
 
 
 def examine(
-    task: Task, candidate: Candidate, options: Options, progress: Progress, replay: Callable[[str], str]
+    task: Task,
+    candidate: Candidate,
+    options: Options,
+    progress: Progress,
+    replay: Callable[[str], str],
+    runners: Runners,
 ) -> Report:
     started = time.monotonic()
     outcome = _Outcome()
-    with undisturbed(options.device), Runners(task, candidate, options) as runners:
+    with undisturbed(options.device):
         try:
             _run(task, candidate, options, runners, progress, outcome)
         except KernelvetError:

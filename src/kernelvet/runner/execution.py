@@ -68,6 +68,7 @@ class Execution:
     misplaced: str = ""  # an output that is not on the inputs' device
     host_elements: int = 0  # copied from the device to the host during the calls
     resources: list[Resources] = field(default_factory=list)
+    outcomes: list[tuple[str, ...]] = field(default_factory=list)  # of a profile: a part, its status, and why
 
 
 def _typed(value: Any, kind: type[T]) -> T:
@@ -125,6 +126,7 @@ def parse(reply: Any, calls: int) -> Execution:
                 Resources(_text(name), *(_typed(number, int) for number in numbers))
                 for name, *numbers in _rows(fields.get("resources", []))
             ],
+            outcomes=[(_text(part), _text(end), _text(why)) for part, end, why in _rows(fields.get("outcomes", []))],
             strays=[_text(stray) for stray in _typed(fields.get("strays", []), list)],
             changed=[(_text(name), _text(what)) for name, what in _rows(fields.get("changed", []))],
             tampering=[(_typed(grave, bool), _text(what)) for grave, what in _rows(fields.get("tampering", []))],

@@ -22,7 +22,7 @@ import triton.testing
 from kernelvet import construction
 from kernelvet.errors import one_line
 from kernelvet.hardware import DEFAULT_ARCH, SHARED_MEMORY
-from kernelvet.runner import cpu, fence, wire
+from kernelvet.runner import cpu, fence, profiles, wire
 from kernelvet.runner.failures import classify
 from kernelvet.runner.kernels import Kernels
 from kernelvet.runner.resources import extension_resources, triton_resources
@@ -76,7 +76,7 @@ def serve(connection: socket.socket) -> None:
     try:
         worker = _Worker(channel.receive(), channel)
         channel.send({"status": "ok"})
-        steps = {"load": worker.load, "describe": worker.describe, "run": worker.run}
+        steps = {"load": worker.load, "describe": worker.describe, "run": worker.run, "profile": worker.profile}
         while True:
             request = channel.receive()
             channel.send(steps[request["do"]](request))
@@ -176,6 +176,11 @@ class _Worker:
             return {"slots": [dataclasses.astuple(slot) for slot in construction.describe(self._builder(request))[1]]}
 
         return self._attempt(step, request)
+
+    def profile(self, request: Message) -> Message:
+        reply = self._attempt(lambda: profiles.run(request, self.build, self.device, self.kernels), request)
+        return_device_memory()
+        return reply
 
     def run(self, request: Message) -> Message:
         def build() -> Any:

@@ -1,0 +1,20 @@
+"""The stored form of one kernel's result: the check's JSON, with ids and the other judgements."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from kernelvet.audit.item import BadItem, Item
+
+FORMAT = 1
+
+Row = dict[str, Any]
+
+
+def identity(item: Item) -> Row:
+    return {"format": FORMAT, "id": item.id, "problem": item.problem, "accepted": item.accepted, "sha256": item.hashes}
+
+
+def error_row(item: Item | BadItem, error: str) -> Row:
+    """For a row that cannot be read, or whose reference is unusable. It has no verdict and counts in no rate."""
+    return (identity(item) if isinstance(item, Item) else {"format": FORMAT, "id": item.id}) | {"error": error}
