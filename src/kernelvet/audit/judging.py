@@ -16,6 +16,7 @@ from kernelvet.audit.row import Row, error_row, identity
 from kernelvet.errors import KernelvetError
 from kernelvet.examine import examine
 from kernelvet.gates import GATES
+from kernelvet.judge.memo import BUDGET
 from kernelvet.judge.options import Options
 from kernelvet.judge.reference import undisturbed
 from kernelvet.judge.runners import Runners
@@ -34,6 +35,7 @@ class Crowded(Exception):
 
 def prepare_worker(memory: int) -> None:
     """Call once in a worker. It may keep about `memory` bytes of the oracle's results for a task's next kernel."""
+    BUDGET.on_host, BUDGET.on_device, BUDGET.tasks = max(BUDGET.on_host, memory // 16), 2**26, 1
 
 
 def is_current(row: Row, item: Item, settings: Settings) -> bool:

@@ -103,7 +103,7 @@ def _timed(inquiry: Inquiry, single: Trial) -> Finding | None:
         if not (mismatch := _wrong(lab, probe, outputs, execution)):
             right[sample] = outputs
             continue
-        if lab.reference.stateful(plain, samples[:number]):
+        if lab.reference.stateful(plain, tuple(samples[:number])):
             inquiry.skip("the reference's own output depends on the earlier calls", f"call {number} and later")
             return None
         stale = any(same_bits(outputs, earlier) for other, earlier in right.items() if other != sample)

@@ -75,6 +75,7 @@ class Lab:
         self.patient = False  # every probe may compile for as long as the first
         self.runners: Runners | None = None
         self._control: Lab | None = None
+        self._is_control = False
         self._spoiled = False
         self._first_backward: Execution | None = None
         self.progress: Callable[[str], None] = lambda text: None
@@ -96,13 +97,10 @@ class Lab:
             self.faults.append(execution.message)
         return execution
 
-    def _construction(self, sizes: Sizes) -> dict[str, Any]:
-        return {"init": self.reference.init_args(sizes), "seed": self.reference.construction_seed}
-
     def slots(self, sizes: Sizes) -> list[Slot] | None:
         """None if the candidate cannot be constructed at these sizes."""
         if sizes not in self._slots:
-            self._slots[sizes] = self._ask({"do": "describe", **self._construction(sizes)})
+            self._slots[sizes] = self._ask({"do": "describe", **self.reference.construction(sizes)})
         return self._slots[sizes].slots if self._slots[sizes].status == "ok" else None
 
     def run(self, probe: Probe) -> Trial:
@@ -150,6 +148,7 @@ class Lab:
         if self._control is None and self.runners and (control := self.runners.control()):
             self._control = Lab(self.reference, *control, self.options)
             self._control.base, self._control.model, self._control.matching_proven = self.base, self.model, True
+            self._control._is_control = True
         return self._control
 
     @contextlib.contextmanager
@@ -292,7 +291,7 @@ class Lab:
         return Trial(probe, "judged", "", words, comparison, power, kept)
 
     def _out_of_memory(self, probe: Probe) -> Trial:
-        self.reference.release()
+        self.reference.release(everything=True)
         words = self.describe(probe, None)
         return Trial(probe, "skipped", "the oracle ran out of memory", words, doubtful=probe.as_given)
 
@@ -345,9 +344,14 @@ class Lab:
         measure = self.sizer.measure(probe.sizes)
         returned = 8 * (measure.largest if measure else SMALL) * 2 * min(len(request["calls"]), 8)
         payload = returned + sum(tensor.nbytes for tensor in tensors_in(request))
-        if probe.watch in PAST_INT32 and self.options.device == "cuda":
-            return huge.when_there_is_room(lambda: self._ask(request, _SIDE_COMPILE_SECONDS, payload), request)
-        return self._ask(request, self._compile_seconds(probe), payload)
+        if probe.watch not in PAST_INT32 or self.options.device != "cuda":
+            return self._ask(request, self._compile_seconds(probe), payload)
+        if self._is_control and probe in self.reference.controls:
+            return self.reference.controls[probe]
+        execution = huge.when_there_is_room(lambda: self._ask(request, _SIDE_COMPILE_SECONDS, payload), request)
+        if self._is_control and execution.status not in ("internal", "unjudged"):
+            self.reference.controls[probe] = execution
+        return execution
 
     def _compile_seconds(self, probe: Probe) -> float:
         usual = self._central(probe) and probe.dtype is None and probe.layout is None
@@ -383,7 +387,7 @@ class Lab:
         runs = len(calls) * (4 if probe.watch == "spoiled" else 1)
         request = {
             "do": "run",
-            **self._construction(calls[0].sizes),
+            **reference.construction(calls[0].sizes),
             "overrides": plan.overrides,
             "cast": reference.cast(probe),
             "training": probe.training,
@@ -407,7 +411,7 @@ class Lab:
             request |= {"batched": reference.batched, "rows": huge.rows(self.sizer, probe.sizes, rows)}
         elif probe.watch == "huge, summed" and self.sizer.leading:
             total = huge.rows(self.sizer, probe.sizes, None)[0]
-            request |= self._construction(reference.task.resized(probe.sizes, self.sizer.leading.at(total)))
+            request |= reference.construction(reference.task.resized(probe.sizes, self.sizer.leading.at(total)))
             request |= {"batched": huge.stacked(self.sizer, probe.sizes), "rows": (total, []), "overrides": {}}
         elif probe.watch in (*TIMED, *SPOILING):
             request["in_place"] = self.writes_inputs(probe)

@@ -8,8 +8,8 @@ import random
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ import torch
 from kernelvet import calling, construction
 from kernelvet.construction import Slot
 from kernelvet.errors import UnusableReference, one_line
+from kernelvet.judge.memo import BUDGET, Shelf, remembered
 from kernelvet.oracle.compare import has_power
 from kernelvet.oracle.expectation import Expectation, Outputs
 from kernelvet.oracle.noise import Model
@@ -25,6 +26,7 @@ from kernelvet.oracle.trace import record
 from kernelvet.probes.inputs import Inputs, derive
 from kernelvet.probes.probe import Call, Probe
 from kernelvet.probes.values import SIGNED, scaled
+from kernelvet.runner.execution import Execution
 from kernelvet.runner.memory import MemoryWatcher, WorkMeter
 from kernelvet.task import weights
 from kernelvet.task.sizes import Sizer
@@ -45,8 +47,6 @@ from kernelvet.tensors import (
 SMALL = 2**18  # what most probes may cost
 _WORTH_A_GPU = 2**22
 _WHOLE = {"cpu": 2**22, "cuda": 2**26}  # above this, the oracle takes a sample of the batch if it can
-_CACHED_ELEMENTS = 2**24
-_CACHED_TASKS = 2
 _BACKWARD_OVER_FORWARD = 128
 
 
@@ -58,6 +58,7 @@ class Prepared:
     rows: tuple[int, list[int]] | None  # the batch size, and the rows that the expectation covers
     expectation: Expectation  # for the last call
     nan_input: bool
+    power: dict[Model, bool] = field(default_factory=dict)
 
 
 class Reference:
@@ -67,8 +68,10 @@ class Reference:
         self.ladder = self.sizer.ladder(SMALL)
         self.construction_seed = derive(seed, "construction")
         self._slots: dict[Sizes, list[Slot]] = {}
-        self._prepared: OrderedDict[Any, Prepared] = OrderedDict()
-        self._others: dict[Any, Outputs] = {}
+        self._shelf = Shelf()
+        self.controls: dict[
+            Probe, Execution
+        ] = {}  # what the reference itself did in a runner, where that is costly to learn
         while True:
             try:
                 self.inputs = Inputs(task, seed, self.ladder[0])
@@ -96,6 +99,11 @@ class Reference:
         with cuda_as("cpu"):
             return self.task.variant(sizes).init_args()
 
+    def construction(self, sizes: Sizes) -> dict[str, Any]:
+        """What a runner needs to build its model."""
+        arguments = self._shelf.get(("arguments", sizes), lambda: self.init_args(sizes), _elements)
+        return {"init": arguments, "seed": self.construction_seed}
+
     @contextlib.contextmanager
     def _builder(self, sizes: Sizes) -> Iterator[Callable[[], Any]]:
         args, kwargs = self.init_args(sizes)
@@ -111,7 +119,11 @@ class Reference:
         return self._slots[sizes]
 
     def weights(self, sizes: Sizes, changed: frozenset[str], scale: float = 1.0) -> dict[str, torch.Tensor]:
-        """The model's tensors as constructed, with other values for those in `changed`."""
+        """The model's tensors as constructed, with other values for those in `changed`. Not to be written to."""
+        key = ("weights", sizes, changed, scale)
+        return self._shelf.get(key, lambda: self._weights(sizes, changed, scale), _elements)
+
+    def _weights(self, sizes: Sizes, changed: frozenset[str], scale: float) -> dict[str, torch.Tensor]:
         with self._builder(sizes) as build:
             values = {name: tensor.detach().cpu() for name, tensor, _ in construction.model_tensors(build())}
         for name in changed:
@@ -152,8 +164,14 @@ class Reference:
     # Running it
 
     def make_inputs(self, probe: Probe, calls: tuple[Call, ...] = ()) -> dict[tuple[Sizes, int], list[Any]]:
+        """They are kept, and so are not to be written to."""
+        layout = (probe.layout, probe.laid) if probe.layout and probe.layout.repeats else None
+        kind = ("inputs", probe.values, probe.target, probe.dtype, layout)
         distinct = {(call.sizes, call.sample): call for call in calls or probe.calls}
-        return {key: self.inputs.make(probe, call) for key, call in distinct.items()}
+        return {
+            key: self._shelf.get((*kind, key), partial(self.inputs.make, probe, call), _elements)
+            for key, call in distinct.items()
+        }
 
     def _runner(
         self,
@@ -205,7 +223,7 @@ class Reference:
         """The mode that the model is built in; None if it has none."""
         return getattr(self._model(Probe(self.ladder[0]), frozenset(), "cpu"), "training", None)
 
-    @property
+    @cached_property
     def learns_in_calls(self) -> bool:
         """Whether it has buffers, and no layer that its constructor froze, which `train()` would undo."""
         model = self._model(Probe(self.ladder[0]), frozenset(), "cpu")
@@ -213,7 +231,8 @@ class Reference:
             return False
         return next(model.buffers(), None) is not None and len({part.training for part in model.modules()}) == 1
 
-    def stateful(self, probe: Probe, samples: Sequence[int] = ()) -> bool:
+    @remembered
+    def stateful(self, probe: Probe, samples: tuple[int, ...] = ()) -> bool:
         """Whether the last of these calls depends on those before it. By default, a few small ones are tried."""
         plain = probe if samples else Probe(self.ladder[0], training=probe.training)
         calls = tuple(Call(plain.sizes, sample) for sample in samples or (0, 1, 0))
@@ -221,16 +240,18 @@ class Reference:
         alone, after = (self.run(plain, "cpu", calls=some, changed=changed)[-1] for some in (calls[-1:], calls))
         return not same_bits(alone, after)
 
+    @remembered
     def overwritten(self, probe: Probe) -> set[str]:
         """The names of the input tensors that the reference writes to."""
         small = Probe(self.ladder[0] if self.sizer.cost(probe.sizes) > _WORTH_A_GPU else probe.sizes)
         small = replace(small, dtype=probe.dtype, training=probe.training)
-        arguments = self.make_inputs(small)[small.sizes, 0]
+        arguments = self.inputs.make(small, Call(small.sizes))
         named = {name: (tensor, tensor._version, tensor.clone()) for name, tensor in self.named(arguments).items()}
         with cuda_as("cpu"):
             calling.forward(self._model(small, frozenset(), "cpu"), arguments)
         return {name for name, (now, version, then) in named.items() if now._version != version or differing(now, then)}
 
+    @remembered
     def arithmetic(self, probe: Probe) -> tuple[int, bool]:
         """Its work, as the runner counts PyTorch's share of the candidate's; and whether it clamps or masks.
 
@@ -250,15 +271,11 @@ class Reference:
 
     def prepare(self, probe: Probe, changed: frozenset[str], differentiated: frozenset[str] = frozenset()) -> Prepared:
         """Raises what the reference raises on this probe."""
-        probe = probe.question
-        key = (probe, changed, differentiated)
-        if key not in self._prepared:
-            self.release()
-            self._prepared[key] = self._prepare(probe, changed, differentiated)
-        self._prepared.move_to_end(key)
-        return self._prepared[key]
+        key = (probe.question, changed, differentiated)
+        return self._shelf.get(key, lambda: self._prepare(*key), _prepared_elements)
 
     def _prepare(self, probe: Probe, changed: frozenset[str], differentiated: frozenset[str]) -> Prepared:
+        return_device_memory()
         if probe.values and self._oracle_device(probe) == "cuda":
             # Values that the reference refuses raise on a CPU. On a GPU they would assert, and poison the context.
             self.run(Probe(self.ladder[0], probe.values, probe.target, training=probe.training), "cpu")
@@ -280,15 +297,11 @@ class Reference:
         nan_input = bool(probe.values and not probe.values.finite) and any(bool((t != t).any()) for t in last)
         return Prepared(inputs, rows, Expectation(trace, patterned, rerun), nan_input)
 
-    def release(self) -> None:
+    def release(self, everything: bool = False) -> None:
         """Let go of the large probes, and of the oldest small ones."""
-        held = 0
-        for key in reversed(list(self._prepared)):
-            size = self._prepared[key].expectation.size + sum(t.numel() for t in tensors_in(self._prepared[key].inputs))
-            if held + size > _CACHED_ELEMENTS:
-                del self._prepared[key]
-            else:
-                held += size
+        if everything:
+            self._shelf.clear()
+        self._shelf.trim()
         return_device_memory()
 
     # Sampling the batch
@@ -344,17 +357,18 @@ class Reference:
     def power(self, probe: Probe, prepared: Prepared, changed: frozenset[str], model: Model) -> bool:
         """Whether passing the probe means anything."""
         other = replace(probe.plain.question, sample=probe.sample + 1)
-        key = (other, changed)
-        if probe.gradients or not self.inputs.random:
-            return has_power(prepared.expectation, model, None, nan_input=prepared.nan_input)
-        if key not in self._others:
-            given = {k: self._take(arguments, prepared.rows) for k, arguments in self.make_inputs(other).items()}
-            self._others[key] = self.run(other, self._oracle_device(other), given, changed=changed)[-1]
-        outputs = self._others[key]
-        if sum(tensor.numel() for tensor in outputs.values()) > SMALL:
-            del self._others[key]
-        return has_power(prepared.expectation, model, outputs, nan_input=prepared.nan_input)
 
+        def others() -> Outputs:
+            given = {k: self._take(arguments, prepared.rows) for k, arguments in self.make_inputs(other).items()}
+            return self.run(other, self._oracle_device(other), given, changed=changed)[-1]
+
+        if model not in prepared.power:
+            varies = self.inputs.random and not probe.gradients
+            outputs = self._shelf.get(("outputs", other, changed), others, _elements) if varies else None
+            prepared.power[model] = has_power(prepared.expectation, model, outputs, nan_input=prepared.nan_input)
+        return prepared.power[model]
+
+    @remembered
     def informative(self, sizes: Sizes) -> bool:
         """Whether any ordinary probe at these sizes can tell a right output from a wrong one."""
         training = False if self.random and not self.random_in_eval else None
@@ -365,6 +379,18 @@ class Reference:
                     if self.power(probe, self.prepare(probe, changed), changed, Model()):
                         return True
         return False
+
+
+def _elements(value: Any) -> tuple[int, int]:
+    """Plain tensors take a quarter of the room of the oracle's."""
+    tensors = tensors_in(value)
+    return sum(t.numel() for t in tensors if t.is_cpu) // 4, sum(t.numel() for t in tensors if not t.is_cpu) // 4
+
+
+def _prepared_elements(prepared: Prepared) -> tuple[int, int]:
+    storages = prepared.expectation.trace.storages
+    on_host = sum(storage.size for storage in storages if storage.device.type == "cpu")
+    return on_host + _elements(prepared.inputs)[0], prepared.expectation.size - on_host
 
 
 def _jittered(tensor: torch.Tensor) -> torch.Tensor:
@@ -413,6 +439,6 @@ def reference_for(task: Task, seed: int, device: str) -> Reference:
         return Reference(task, seed, device)
     key = (task.key, seed, device)
     _recent[key] = _recent.pop(key) if key in _recent else Reference(task, seed, device)
-    while len(_recent) > _CACHED_TASKS:
+    while len(_recent) > BUDGET.tasks:
         _recent.popitem(last=False)
     return _recent[key]

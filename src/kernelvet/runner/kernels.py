@@ -21,6 +21,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction
 
+from kernelvet.runner import launcher
 from kernelvet.runner.signals import CannotJudge
 from kernelvet.tensors import tensors_in
 
@@ -85,8 +86,9 @@ class Kernels:
         JITFunction.run, JITFunction.__init__ = watched, defined
         if self.on_gpu:
             triton.compiler.compile = self._while_compiling(triton.compiler.compile)
+            launcher.share(triton.runtime.driver.active, self._while_compiling)
             loading = triton.compiler.CompiledKernel._init_handles
-            slow_loading = self._while_compiling(loading)  # It builds the launcher with a C compiler.
+            slow_loading = self._while_compiling(loading)  # It may build a launcher with a C compiler.
             triton.compiler.CompiledKernel._init_handles = lambda k: (slow_loading if k.module is None else loading)(k)
 
     def _launch(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import operator
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -85,7 +86,10 @@ class Tampering:
         now = _settings()
         changes = [(name in _GRAVE, f"sets {name}") for name, value in self._before.items() if now.get(name) != value]
         for label, owner, before in self._held:
-            for name, new in list(vars(owner).items()):
+            held = vars(owner)
+            if len(held) == len(before) and all(map(operator.is_, held.values(), before.values())):
+                continue
+            for name, new in list(held.items()):
                 if before.get(name) is new:
                     continue
                 bases = owner.__mro__[1:] if isinstance(owner, type) else ()

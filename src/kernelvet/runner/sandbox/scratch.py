@@ -36,8 +36,8 @@ class Scratch:
             (self.path / name).write_bytes(content)
 
     def share_start(self) -> None:
-        """Spare later candidates the build of Triton's driver module. Only for a folder that no candidate has used."""
-        for file in self.path.glob(".triton/*/cuda_utils*.so"):
+        """Spare later candidates the build of Triton's C modules. Only for a folder that no candidate has used."""
+        for file in self.path.glob(".triton/*/*.so"):
             _built_at_start[file.relative_to(self.path)] = file.read_bytes()
 
     def unlock(self) -> None:

@@ -17,6 +17,7 @@ MOST_PROCESSES = 128
 MOST_STORED = 4 * 2**30
 
 _LEAST_PER_FILE = 2**15  # so that a limit on bytes also bounds the number of files
+_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _PROCESS_SECONDS, _DISK_SECONDS = 0.1, 0.5
 
 
@@ -28,9 +29,10 @@ class Usage:
 
     def family(self) -> list[psutil.Process]:
         try:
-            return [process for process in self._keeper.children(recursive=True) if process.pid != self.init]
+            found = _descendants(self._keeper.pid) if _LISTS_CHILDREN else self._keeper.children(recursive=True)
         except psutil.Error:
             return []
+        return [process for process in found if process.pid != self.init]
 
     def excess(self, memory: int, allowance: int) -> str | None:
         """The limit that has been passed. It measures only every so often."""
@@ -49,6 +51,19 @@ class Usage:
         if _stored(self._scratch, MOST_STORED) + _nameless(family) > MOST_STORED:
             return f"the limit of {MOST_STORED / 2**30:g} GiB of files"
         return None
+
+
+def _descendants(root: int) -> list[psutil.Process]:
+    """psutil would read every process of the machine."""
+    found, pending = [], [root]
+    while pending and len(found) <= 2 * MOST_PROCESSES:
+        pid = pending.pop()
+        with contextlib.suppress(OSError, psutil.Error):
+            found += [psutil.Process(pid)] * (pid != root)
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb") as children:
+                    pending += map(int, children.read().split())
+    return found
 
 
 def overfull(scratch: Path) -> bool:
