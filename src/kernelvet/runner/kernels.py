@@ -137,12 +137,14 @@ class Kernels:
             call()
             return [0.0]
 
+        self.timer: Callable[..., Any] = once  # KernelBench's own test replaces it with one that really times.
+
         def untimed(tuner: Any, *args: Any, **kwargs: Any) -> Any:
             return bench(tuner, *args, **kwargs) if self.tune else [0.0]
 
         def first_that_fits(tuner: Any, *args: Any, **kwargs: Any) -> Any:
             self._tuners[id(tuner)] = tuner
-            tuner.cache_results, tuner.do_bench, tuner.passed_over = False, once, 0
+            tuner.cache_results, tuner.do_bench, tuner.passed_over = False, self.timer, 0
             while True:
                 try:
                     return run(tuner, *args, **kwargs)
