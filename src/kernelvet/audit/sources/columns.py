@@ -98,10 +98,9 @@ def _detect(sample: Rows) -> str | None:
 
 def _require(given: str, sample: Rows, paths: tuple[str, ...], advice: str) -> None:
     if absent := [path for path in paths if not _has(sample, path)]:
-        present = list(dict.fromkeys(repr(column[:60]) for row in sample for column in row))
-        raise UsageError(
-            f"{given} has no column {' or '.join(map(repr, absent))}; it has {', '.join(present[:40]) or 'none'}. {advice}"
-        )
+        names = list(dict.fromkeys(repr(column[:60]) for row in sample for column in row))
+        present = ", ".join(names[:40]) or "none"
+        raise UsageError(f"{given} has no column {' or '.join(map(repr, absent))}; it has {present}. {advice}")
 
 
 def _value(row: dict[str, Any], path: str) -> Any:
