@@ -1,0 +1,150 @@
+"""Keeping the workers busy. Each blocking call to one has a thread; all decisions are made in the caller's."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from kernelvet.audit.crew import Lost, Unavailable, Worker
+from kernelvet.audit.item import Item
+from kernelvet.audit.row import Row, error_row
+from kernelvet.audit.schedule import Job, Schedule
+from kernelvet.errors import UsageError
+
+CROWDED_BATCH = 64  # Judging alone drains a GPU, so such kernels wait for the end, or until there are this many.
+RETRY_SECONDS = 5.0
+
+_MOST_LOSSES, _MOST_MOVES, _MOST_FAILED_STARTS = 2, 8, 5
+
+
+@dataclass(eq=False)
+class _Seat:
+    worker: Worker
+    state: Literal["cold", "starting", "idle", "judging", "alone", "resting"] = "cold"
+    job: Job | None = None
+    failed_starts: int = 0
+    not_before: float = 0.0
+
+
+class Dispatcher:
+    def __init__(
+        self, workers: Sequence[Worker], earlier: Callable[[Item], Row | None], finish: Callable[[Item, Row], None]
+    ) -> None:
+        self.schedule = Schedule()
+        self._seats = [_Seat(worker) for worker in workers]
+        self._earlier, self._finish = earlier, finish
+        self._threads = ThreadPoolExecutor(len(workers))
+        self._calls: dict[Future[Any], _Seat] = {}
+        self._crowded: deque[Job] = deque()
+        self._clearing = self._any_started = False
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.schedule or self._crowded or any(seat.job for seat in self._seats))
+
+    def step(self, seconds: float, more_to_come: bool) -> None:
+        """Hand out work, and wait this long at most for some to come back."""
+        at_end = not more_to_come and not self.schedule
+        self._clearing = bool(self._crowded) and (self._clearing or at_end or len(self._crowded) >= CROWDED_BATCH)
+        for place in dict.fromkeys(seat.worker.place for seat in self._seats):
+            seats = [seat for seat in self._seats if seat.worker.place == place]
+            if any(seat.state == "alone" for seat in seats):
+                continue
+            if self._clearing and self._crowded:
+                self._clear(seats)
+            else:
+                self._fill(seats)
+        if self._calls:
+            wait(self._calls, seconds, FIRST_COMPLETED)
+        elif self.busy:
+            time.sleep(seconds)
+        self.collect()
+
+    def collect(self) -> None:
+        for call in sorted((call for call in self._calls if call.done()), key=lambda call: bool(call.exception())):
+            self._settle(self._calls.pop(call), call)
+
+    def close(self) -> None:
+        """The calls that are under way end with the crew."""
+        self._threads.shutdown(wait=False)
+
+    def _fill(self, seats: list[_Seat]) -> None:
+        for seat in seats:
+            if seat.state == "idle" and self.schedule:
+                self._judge(seat, self.schedule.take(seat), alone=False)
+        for seat in seats:
+            if len(self.schedule) > sum(other.state == "starting" for other in self._seats):
+                self._start(seat)
+
+    def _clear(self, seats: list[_Seat]) -> None:
+        """Leave one worker on the GPU, since even an idle one holds memory there."""
+        idle = [seat for seat in seats if seat.state == "idle"]
+        for seat in idle[1:]:
+            self._call(seat, "resting", seat.worker.rest)
+        if all(seat.state in ("cold", "idle") for seat in seats):
+            if idle:
+                self._judge(idle[0], self._crowded.popleft(), alone=True)
+            else:
+                self._start(min(seats, key=lambda seat: seat.not_before))
+
+    def _start(self, seat: _Seat) -> None:
+        if seat.state == "cold" and time.monotonic() >= seat.not_before:
+            self._call(seat, "starting", seat.worker.start)
+
+    def _judge(self, seat: _Seat, job: Job, alone: bool) -> None:
+        seat.job = job
+        self._call(seat, "alone" if alone else "judging", seat.worker.judge, job.item, self._earlier(job.item), alone)
+
+    def _call(self, seat: _Seat, state: Any, method: Callable[..., Any], *arguments: Any) -> None:
+        seat.state = state
+        self._calls[self._threads.submit(method, *arguments)] = seat
+
+    def _settle(self, seat: _Seat, call: Future[Any]) -> None:
+        state, job, seat.job = seat.state, seat.job, None
+        try:
+            row = call.result()
+        except (Lost, Unavailable) as error:
+            self._cool(seat)
+            if job:
+                self._retry(job, error, state == "alone")
+            elif state == "starting":
+                self._failed_start(seat, error)
+            return
+        seat.state, seat.failed_starts, self._any_started = "idle", 0, True
+        if state == "resting":
+            self._cool(seat)
+        elif job and row is not None:
+            self._finish(job.item, row)
+        elif job and state == "alone":
+            self._finish(job.item, error_row(job.item, "the GPU's memory ran out, even with no other kernel on it"))
+        elif job:
+            self._crowded.append(job)
+
+    def _cool(self, seat: _Seat) -> None:
+        seat.state = "cold"
+        self.schedule.forget(seat)
+
+    def _retry(self, job: Job, error: Exception, alone: bool) -> None:
+        job.losses += isinstance(error, Lost)
+        job.moves += isinstance(error, Unavailable)
+        if job.losses >= _MOST_LOSSES:
+            self._finish(job.item, error_row(job.item, f"two workers were lost over it; the second {error}"))
+        elif job.moves >= _MOST_MOVES:
+            self._finish(job.item, error_row(job.item, f"{job.moves} workers went away before it was judged: {error}"))
+        elif alone:
+            self._crowded.append(job)
+        else:
+            self.schedule.add(job)
+
+    def _failed_start(self, seat: _Seat, error: Exception) -> None:
+        """A neighbour may hold the GPU's memory for a while."""
+        seat.failed_starts += 1
+        seat.not_before = time.monotonic() + RETRY_SECONDS * seat.failed_starts
+        if seat.failed_starts >= _MOST_FAILED_STARTS or not self._any_started:
+            self._seats.remove(seat)
+        if not self._seats:
+            raise UsageError(f"no worker starts on this machine: {error}")

@@ -1,0 +1,60 @@
+"""Which kernel a worker gets next. It keeps the oracle's results for its last reference, so it stays with that one."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from kernelvet.audit.item import Item, digest
+
+MOST_ITEMS = 4096
+MOST_CHARACTERS = 2**27
+
+
+@dataclass
+class Job:
+    item: Item
+    losses: int = 0  # workers that ended over it
+    moves: int = 0  # workers that went away for reasons of their own
+
+
+class Schedule:
+    """A window on the source, grouped by reference."""
+
+    def __init__(self) -> None:
+        self._groups: dict[str, deque[Job]] = {}  # in order of first appearance
+        self._last: dict[Hashable, str] = {}  # each worker's reference
+        self._count = self._characters = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    @property
+    def full(self) -> bool:
+        return self._count >= MOST_ITEMS or self._characters >= MOST_CHARACTERS
+
+    def add(self, job: Job) -> None:
+        self._groups.setdefault(digest(job.item.reference), deque()).append(job)
+        self._tally(job, 1)
+
+    def take(self, worker: Hashable) -> Job:
+        key = self._last.get(worker)
+        if key is None or key not in self._groups:
+            takers = Counter(self._last.values())
+            key = self._last[worker] = next((key for key in self._groups if not takers[key]), None) or max(
+                self._groups, key=lambda key: len(self._groups[key]) / (takers[key] + 1)
+            )
+        job = self._groups[key].popleft()
+        if not self._groups[key]:
+            del self._groups[key]
+        self._tally(job, -1)
+        return job
+
+    def forget(self, worker: Hashable) -> None:
+        """Its process has ended, and with it what it kept."""
+        self._last.pop(worker, None)
+
+    def _tally(self, job: Job, sign: int) -> None:
+        self._count += sign
+        self._characters += sign * (len(job.item.reference) + len(job.item.candidate))

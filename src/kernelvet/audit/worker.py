@@ -1,0 +1,130 @@
+"""A worker's process. It runs references that are not the user's own, so it answers in JSON and never in pickles."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import os
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import threading
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from kernelvet.audit import confinement
+from kernelvet.errors import one_line
+from kernelvet.runner import spawn, zygote
+from kernelvet.runner.sandbox import linux
+from kernelvet.startup import uncollected
+
+_LEAST_FREE_BYTES = 2**26
+_TRIAL_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The first message. It holds no seed, because the runners' zygote is forked after it is read."""
+
+    device: str
+    gpu: str
+    memory: int
+    judging: str  # the module that has `prepare_worker`, `judge` and `Crowded`
+    sandbox: bool
+    layers: tuple[str, ...]
+    readable: tuple[str, ...]
+    trial: bool  # whether to start a runner, and say which protections it got
+
+
+def serve(connection: Connection, folder: Path) -> None:
+    def answer(**reply: Any) -> None:
+        connection.send_bytes(json.dumps(reply).encode())
+
+    try:
+        answer(born=True)
+        plan: Plan = connection.recv()
+        confinement.enter(plan.layers, folder, plan.readable, plan.sandbox)
+        linux.prctl(linux.PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        if plan.gpu:
+            os.environ["CUDA_VISIBLE_DEVICES"] = plan.gpu
+        spawn._shared = _ForkedZygote(connection)
+        with uncollected():
+            judging = importlib.import_module(plan.judging)
+        judging.prepare_worker(plan.memory)
+        answer(protections=_try_out(plan))
+        while True:
+            request = connection.recv()
+            try:
+                reply = {"row": judging.judge(*request)}
+            except judging.Crowded:
+                reply = {"crowded": True}
+            if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:  # A build that failed for it is not the kernel's.
+                reply = {"full": str(folder.parent)}
+            answer(**reply)
+    except BaseException as error:
+        answer(failed=one_line(error))
+
+
+def _try_out(plan: Plan) -> list[str]:
+    import torch
+
+    from kernelvet.runner.process import Limits, Runner
+    from kernelvet.task.candidate import Candidate
+    from kernelvet.task.source import Source
+
+    protections = []
+    if plan.trial:
+        nothing = Candidate("nothing", Source("nothing", "class ModelNew: pass", None), "ModelNew")
+        with contextlib.closing(Runner(nothing, plan.device, None)) as runner:
+            if (loaded := runner.load(Limits(_TRIAL_SECONDS, _TRIAL_SECONDS, sys.maxsize))).status != "ok":
+                raise RuntimeError(loaded.message)
+            protections = runner.protections
+    torch.ones(2, device=plan.device).sum().item()
+    return protections
+
+
+class _Child:
+    """What a `Zygote` needs of a `Popen`."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.returncode: int | None = None
+
+    def poll(self, flags: int = os.WNOHANG) -> int | None:
+        if self.returncode is None and (ended := os.waitpid(self.pid, flags))[0]:
+            self.returncode = os.waitstatus_to_exitcode(ended[1])
+        return self.returncode
+
+    def wait(self) -> int | None:
+        return self.poll(0)
+
+    def kill(self) -> None:
+        if self.poll() is None:
+            os.kill(self.pid, signal.SIGKILL)
+
+
+class _ForkedZygote(spawn.Zygote):
+    """A new worker is all that a zygote would be after its slow imports, and nothing more."""
+
+    def __init__(self, private: Connection) -> None:
+        self.owner = os.getpid()
+        self._lock = threading.Lock()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        if not (pid := os.fork()):
+            try:
+                os.setsid()
+                os.dup2(self._log.fileno(), 2)
+                for held in (private, self._control, self._log):
+                    held.close()
+                sys.argv[1:] = [str(theirs.detach())]
+                zygote.main()
+            finally:
+                os._exit(1)
+        theirs.close()
+        self.process = _Child(pid)  # type: ignore[assignment]
