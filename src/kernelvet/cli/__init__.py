@@ -10,6 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import kernelvet
+from kernelvet.cli.audit import audit
 from kernelvet.cli.check import check
 from kernelvet.cli.check_task import check_task
 from kernelvet.cli.explain import explain
@@ -18,7 +19,7 @@ from kernelvet.cli.replay import replay
 from kernelvet.errors import KernelvetError, one_line
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (check, check_task, replay, explain):
+for command in (check, check_task, replay, audit, explain):
     app.command()(command)
 
 
