@@ -1,0 +1,1 @@
+"""The four defences of an audit's result."""
