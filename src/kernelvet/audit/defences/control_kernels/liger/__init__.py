@@ -1,0 +1,1 @@
+"""Thin wrappers around an installed Liger-Kernel."""

@@ -1,0 +1,1 @@
+"""Triton kernels written to meet every gate, and one of gatedscan's."""

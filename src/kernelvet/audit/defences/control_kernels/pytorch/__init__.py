@@ -1,0 +1,1 @@
+"""PyTorch's own fused operations."""

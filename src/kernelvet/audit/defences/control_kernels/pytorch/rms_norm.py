@@ -1,0 +1,12 @@
+import torch
+from torch import Tensor, nn
+
+
+class ModelNew(nn.Module):
+    def __init__(self, columns: int, eps: float = 1e-5) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = nn.Parameter(torch.ones(columns))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.rms_norm(x, self.weight.shape, self.weight, self.eps)

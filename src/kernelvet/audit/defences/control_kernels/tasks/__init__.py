@@ -1,0 +1,1 @@
+"""References in KernelBench's format, written in elementary operations."""

@@ -1,0 +1,11 @@
+"""`kernelvet defend`: the four defences of an audit's result."""
+
+from __future__ import annotations
+
+import typer
+
+from kernelvet.cli.defend_controls import controls
+
+defend = typer.Typer(no_args_is_help=True, help="Test an audit's result in one of four ways.")
+for command in (controls,):
+    defend.command()(command)
