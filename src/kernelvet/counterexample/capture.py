@@ -17,6 +17,7 @@ from kernelvet.probes.values import Pattern
 from kernelvet.tensors import FILLER
 
 _SECONDS_TO_START = 60.0
+_SECONDS_TO_BUILD = 600.0
 _FENCES: dict[str, Any] = {"start fence": "start", "end fence": "end"}
 
 
@@ -66,6 +67,11 @@ def capture(lab: Lab, trial: Trial, symptom: Symptom) -> tuple[Run, Fault]:
     return run, fault
 
 
+def patience(lab: Lab, hangs: bool) -> float:
+    """Seconds for which the script waits for the candidate."""
+    return lab.options.timeout + (_SECONDS_TO_START if hangs else _SECONDS_TO_BUILD)
+
+
 def _kind(pattern: Pattern | None) -> Any:
     if pattern is None or pattern.ordinary:
         return "ordinary" if pattern else "own"
@@ -79,7 +85,7 @@ def _fault(lab: Lab, trial: Trial, symptom: Symptom, prepared: Prepared) -> Faul
         kind=kind,
         output=symptom.output,
         message=trial.reason,
-        seconds=lab.options.timeout + _SECONDS_TO_START if kind == "crashes" else None,
+        seconds=patience(lab, symptom.slow) if kind == "crashes" else None,
         guarded=kind in ("non-finite", "strays") or probe.filler != FILLER or bool(trial.execution.strays),
         autotuned=trial.execution.configs > 1,
         changes=kind == "changes",
@@ -91,12 +97,17 @@ def _fault(lab: Lab, trial: Trial, symptom: Symptom, prepared: Prepared) -> Faul
         return replace(fault, scripted=symptom.detail != "between" and (overruns or not probe.watch))
     if mismatch is None or mismatch.kind == "structure" or trial.right:  # A stray read that changes no output.
         return replace(fault, scripted=False)
-    innocent = prepared.expectation.has_products and trial.execution.tf32_possible and kind != "imprecise"
+    return expecting(lab, trial, fault, prepared, mismatch.output)
+
+
+def expecting(lab: Lab, trial: Trial, fault: Fault, prepared: Prepared, output: str) -> Fault:
+    """The fault, with an output's right values."""
+    innocent = prepared.expectation.has_products and trial.execution.tf32_possible and fault.kind != "imprecise"
     model = replace(lab.model, flush=True, tf32=lab.model.tf32 or innocent)
-    expected, allowed = tolerance(prepared, mismatch.output, model)
+    expected, allowed = tolerance(prepared, output, model)
     return replace(
         fault,
-        output=mismatch.output,
+        output=output,
         expected=expected.contiguous(),
         allowed=allowed.contiguous(),
         rows=prepared.rows[1] if prepared.rows else None,

@@ -14,6 +14,7 @@ from kernelvet.counterexample.evidence import evidence
 from kernelvet.counterexample.saving import save
 from kernelvet.counterexample.search import Search, side_lab
 from kernelvet.counterexample.shrink import shrink
+from kernelvet.counterexample.special import capture_special, special_trial
 from kernelvet.counterexample.symptom import Symptom, symptoms
 from kernelvet.counterexample.words import in_words
 from kernelvet.errors import one_line
@@ -37,6 +38,7 @@ class _Shrunk:
     trial: Trial
     symptom: Symptom
     fleeting: bool = False
+    special: bool = False  # The way in which it is called is what matters, so it is kept as it is.
 
 
 def keep(
@@ -52,7 +54,9 @@ def keep(
     for done, finding in enumerate(failures):
         found, shrunk = finding, None
         try:
-            if shown := evidence(lab, finding):
+            if special := special_trial(lab, finding):
+                shrunk = _Shrunk(lab, *special, special=True)
+            elif shown := evidence(lab, finding):
                 trial, symptom = shown
                 if not (shrunk := known.get((trial.probe, symptom))):
                     shrunk = known[trial.probe, symptom] = _Shrunk(side_lab(lab, symptom), trial, symptom)
@@ -125,7 +129,8 @@ def _saved(lab: Lab, candidate: Candidate, finding: Finding, shrunk: _Shrunk | N
     try:
         if shrunk is None or shrunk.fleeting:
             raise Unstorable(_FLEETING if shrunk else _NO_SINGLE_RUN)
-        place, limits = save(lab, candidate, finding, folder, capture(shrunk.lab, shrunk.trial, shrunk.symptom))
+        shown = (capture_special if shrunk.special else capture)(shrunk.lab, shrunk.trial, shrunk.symptom)
+        place, limits = save(lab, candidate, finding, folder, shown)
     except OSError:
         raise
     except Exception as error:

@@ -49,6 +49,15 @@ class Gradients:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Repeat:
+    """The stored batch is repeated on the device."""
+
+    total: int  # entries
+    batched: list[bool]  # for each input tensor, whether it grows
+    rows: list[int]  # the entries that are compared; none if they depend on one another, and only a NaN tells
+
+
+@dataclass(frozen=True, kw_only=True)
 class Run:
     """One model and its calls. The last call shows the fault."""
 
@@ -71,6 +80,10 @@ class Run:
     tf32: bool
     other_gelu: bool
     rounded_to: torch.dtype | None
+    # Special ways to make the calls. The script knows them, and a replay runs the gate again.
+    repeat: Repeat | None = None
+    far: bool = False  # the first and last entries of each input lie 2^31 elements apart
+    busy_stream: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

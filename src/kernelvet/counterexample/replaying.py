@@ -81,8 +81,9 @@ def _verify(folder: Path, other: Path | None) -> None:
 
 
 def _needs_gate(record: Record) -> bool:
-    """Only the gate knows whether the reference's bits vary too."""
-    return record.run is None or record.fault is None or bool(record.fault.repeats)
+    """Only the gate calls a model in the special ways, and knows whether the reference's bits vary too."""
+    run, fault = record.run, record.fault
+    return run is None or fault is None or bool(fault.repeats or run.repeat or run.far or run.busy_stream)
 
 
 def _contract(record: Record) -> Contract:

@@ -270,7 +270,7 @@ def is_stored(error: Any) -> bool:
     """Whether it is the error that was found. A driver's error may surface in any later call."""
     error = error.__cause__ if type(error).__name__ == "InterpreterError" and error.__cause__ else error
     name, text, stored = type(error).__name__, str(error).strip().partition("\n")[0], fault["message"]
-    driver = "driver error" in stored and ("CUDA error" in text or "Error [CUDA]" in text)
+    driver = "driver error" in stored and ("CUDA error" in text or "Error [CUDA]" in text) and "of memory" not in text
     compiler = "cannot compile" in stored and name.startswith("Compil")
     return driver or compiler or (name in stored and text[:40] in stored)
 
@@ -330,7 +330,8 @@ def watch_child() -> int:
         print(text, end="")
         return int(status)
     print(output.decode(errors="replace") + ending)
-    return 1 if b"the reference runs" in output else 3
+    only_slow = ending.startswith("hangs") and not fault["message"].startswith(("hangs", "goes past"))
+    return 1 if b"the reference runs" in output and not only_slow else 3
 
 
 if __name__ == "__main__":

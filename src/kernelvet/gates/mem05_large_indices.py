@@ -33,6 +33,7 @@ from kernelvet.task.task import Sizes
 from kernelvet.tensors import HALVES
 
 _MOST_COST = 2**39  # in the units of `Measure.cost`: seconds, for a slow kernel
+_WITH_ROOM = "cuda"
 _TOO_LONG = "it would take too long"
 _NO_BATCH = "the task has no free batch"
 _REFERENCE_FAILS = "the reference is not right at this size either"
@@ -55,7 +56,7 @@ def inspect(inquiry: Inquiry) -> None:
 def _long_batch(inquiry: Inquiry, dtypes: _Dtypes) -> str | None:
     """Returns why it cannot be tried."""
     lab, base, batch = inquiry.lab, inquiry.base, inquiry.lab.sizer.leading
-    if lab.options.device != "cuda":
+    if lab.options.device != _WITH_ROOM:
         return "it needs a GPU"
     if batch is None or batch.names[0] in lab.reference.task.limits:
         return _NO_BATCH
@@ -106,7 +107,8 @@ def _without_an_answer(inquiry: Inquiry, probe: Probe, words: str) -> None:
         inquiry.skip(_REFERENCE_FAILS, words)
     else:
         inquiry.probes += 1
-        inquiry.report("fragile", fault, input=words, cause=_cause(fault), tolerance_free=True)
+        trial = Trial(probe, "crashed" if execution.status == "crashed" else "judged", fault, words)
+        inquiry.report("fragile", fault, trial, cause=_cause(fault), tolerance_free=True)
 
 
 def _evident_fault(execution: Execution) -> str | None:
@@ -148,7 +150,7 @@ def _convict(inquiry: Inquiry, trial: Trial) -> bool:
         inquiry.skip(_REFERENCE_FAILS, trial.input)
     else:
         inquiry.probes += 1
-        inquiry.add(replace(finding, cause=_cause(trial.reason), tolerance_free=True))
+        inquiry.add(replace(finding, cause=_cause(trial.reason), tolerance_free=True), trial)
     return True
 
 
