@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import functools
 import re
-import shutil
 import types
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +20,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction
 
 from kernelvet.runner import launcher
+from kernelvet.runner.extensions import cannot_build, lean_first
 from kernelvet.runner.signals import CannotJudge
 from kernelvet.tensors import tensors_in
 
@@ -44,7 +43,7 @@ class Kernels:
         self._steer_autotuners()
         if on_gpu:
             self._time_torch_compile()
-        cpp_extension.load_inline = self._building(cpp_extension.load_inline)
+        cpp_extension.load_inline = self._building(lean_first(cpp_extension.load_inline))
         cpp_extension.load = self._building(cpp_extension.load)
 
     def begin(self, config: int, tune: bool) -> None:
@@ -159,7 +158,7 @@ class Kernels:
     def _building(self, build: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(build)
         def built(*args: Any, **kwargs: Any) -> Any:
-            if reason := self._cannot_build(args, kwargs):
+            if reason := cannot_build(args, kwargs, self.on_gpu):
                 self.gave_up = reason
                 raise CannotJudge(reason)
             with self.compiling():
@@ -167,26 +166,12 @@ class Kernels:
             path = getattr(library, "__file__", library)
             if isinstance(path, str) and path not in self.libraries:
                 self.libraries.append(path)
-                for name, function in list(getattr(library, "__dict__", {}).items()):
-                    if isinstance(function, types.BuiltinFunctionType):
-                        setattr(library, name, self._counted(function))
+            for name, function in list(getattr(library, "__dict__", {}).items()):  # A second load may be a new module.
+                if isinstance(function, types.BuiltinFunctionType):
+                    setattr(library, name, self._counted(function))
             return library
 
         return built
-
-    def _cannot_build(self, args: Any, kwargs: dict[str, Any]) -> str | None:
-        sources = kwargs.get("sources", args[1] if len(args) > 1 else [])
-        files = [sources] if isinstance(sources, str) else sources
-        cuda = kwargs.get("with_cuda") or kwargs.get("cuda_sources") or (len(args) > 2 and args[2])
-        if cuda or any(str(file).endswith((".cu", ".cuh")) for file in files):
-            if not self.on_gpu:
-                return "the candidate is written in CUDA, which needs a GPU"
-            if not (cpp_extension.CUDA_HOME and Path(cpp_extension.CUDA_HOME, "bin", "nvcc").exists()):
-                return "the candidate is written in CUDA, and nvcc was not found: set CUDA_HOME"
-        for tool in ("ninja", cpp_extension.get_cxx_compiler().split()[0]):
-            if not shutil.which(tool):
-                return f"the candidate is a C++ extension, and {tool} was not found"
-        return None
 
     def _counted(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def counted(*args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,6 @@
+"""Building the candidate's C++ and CUDA extensions."""
+
+from kernelvet.runner.extensions.lean import lean_first
+from kernelvet.runner.extensions.toolchain import cannot_build
+
+__all__ = ["cannot_build", "lean_first"]
