@@ -13,14 +13,17 @@ import kernelvet
 from kernelvet.cli.audit import audit
 from kernelvet.cli.check import check
 from kernelvet.cli.check_task import check_task
+from kernelvet.cli.defend import defend
 from kernelvet.cli.explain import explain
 from kernelvet.cli.output import INCONCLUSIVE, MISUSE
 from kernelvet.cli.replay import replay
+from kernelvet.cli.report import report
 from kernelvet.errors import KernelvetError, one_line
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (check, check_task, replay, audit, explain):
+for command in (check, check_task, replay, audit, report, explain):
     app.command()(command)
+app.add_typer(defend, name="defend")
 
 
 def _print_version(wanted: bool) -> None:
