@@ -56,6 +56,7 @@ SAVED = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "crlf in the code": lambda text: text.replace("\\n", "\\r\\n").encode(),
     "empty rows": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
+    "code fence": lambda text: f"```jsonl\n{text}```\n".encode(),
     "no last newline": lambda text: text.rstrip().encode(),
     "letter case": lambda text: text.replace('"reference"', '"Reference"').replace('"id"', '"ID"').encode(),
     "truths as words": lambda text: text.replace("true", '"TRUE"').replace("false", '"no"').encode(),
@@ -268,13 +269,12 @@ def test_reading_imports_no_torch(tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("kind", "allowed"), [("jsonl", 4), ("parquet", 16)])
+@pytest.mark.parametrize(("kind", "allowed"), [("jsonl", 4), ("parquet", 32)])
 def test_memory_stays_flat_from_a_thousand_rows_to_a_hundred_thousand(tmp_path, kind, allowed):
-    """The texts come to 100 MB, in one row group, and a set of the ids would take 30 MB."""
+    """The texts take 100 MB, in one row group, and the ids 30 MB. Parquet's buffers fill up to about 22 MB."""
     peaks = []
     for count in (1_000, 100_000):
         rows = [row(n, id=f"{n:0200}", candidate=digest(str(n)) * 16) for n in range(count)]
         path = jsonl(tmp_path, rows) if kind == "jsonl" else parquet(tmp_path / "p", rows, compression="none")
         peaks.append(peak_mib(path, count))
-    print(peaks)
     assert peaks[1] - peaks[0] < allowed

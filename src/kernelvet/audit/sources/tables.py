@@ -100,7 +100,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str] | BadRow]:
                         while line and not line.endswith("\n"):
                             line = file.readline(2**20)
                         yield BadRow(f"line {number} is longer than the limit of {MOST_LINE:,} characters")
-                    elif line := line.strip("\ufeff\x1a \t\n"):
+                    elif (line := line.strip("\ufeff\x1a \t\n")) and not line.startswith("```"):
                         yield number, line
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         yield BadRow(f"{path.name} cannot be read past line {number}: {one_line(error)}")
