@@ -14,6 +14,7 @@ from kernelvet.audit.reporting import plots
 from kernelvet.audit.reporting.summary import Summary
 from kernelvet.errors import UsageError, one_line
 
+_FORMAT = 1  # the newest of any defence
 _TITLES = {
     "controls": "Controls",
     "sweep": "Threshold sweep",
@@ -42,8 +43,8 @@ def _defence(name: str, path: Path, summary: Summary) -> Defence:
     module = importlib.import_module(f"kernelvet.audit.defences.{name}")
     try:
         result = json.loads(path.read_bytes())
-        if result["format"] > module.FORMAT:
-            raise UsageError(f"{path} has format {result['format']}, and this kernelvet reads up to {module.FORMAT}")
+        if result["format"] > _FORMAT:
+            raise UsageError(f"{path} has format {result['format']}, and this kernelvet reads up to {_FORMAT}")
         text = _nested(module.markdown(result))
         if name != "sweep":
             return Defence(name, _TITLES[name], result, text)
