@@ -46,6 +46,10 @@ class Dispatcher:
     def busy(self) -> bool:
         return bool(self.schedule or self._crowded or any(seat.job for seat in self._seats))
 
+    @property
+    def under_way(self) -> set[str]:
+        return {seat.job.item.id for seat in self._seats if seat.job}
+
     def step(self, seconds: float, more_to_come: bool) -> None:
         """Hand out work, and wait this long at most for some to come back."""
         at_end = not more_to_come and not self.schedule

@@ -80,11 +80,11 @@ def audit(
     check_limits(jobs, time_limit)
     with contextlib.ExitStack() as stack:
         signalled = stack.enter_context(_signals())
-        ledger = stack.enter_context(contextlib.closing(Ledger(folder, settings)))
         crew = crew or stack.enter_context(contextlib.closing(Pool(settings.sandbox)))
-        books = stack.enter_context(contextlib.closing(_Books(ledger)))
         if settings.device == "cuda" and not crew.has_gpu():
             raise UsageError("device is cuda, but PyTorch sees no GPU; use cpu to interpret Triton kernels")
+        ledger = stack.enter_context(contextlib.closing(Ledger(folder, settings)))
+        books = stack.enter_context(contextlib.closing(_Books(ledger)))
         workers = crew.workers(ledger.settings, jobs, readable)
         dispatcher = stack.enter_context(contextlib.closing(Dispatcher(workers, books.earlier, books.finish)))
         summary, source, more = books.summary, iter(items), True
@@ -92,7 +92,7 @@ def audit(
         while more or dispatcher.busy:
             if signalled.is_set() or time.monotonic() - began >= (time_limit or math.inf):
                 summary.stopped = "signal" if signalled.is_set() else "time limit"
-            elif summary.judged and not keep_going and books.wholesale.warning:
+            elif summary.judged and not keep_going and books.wholesale.certain(dispatcher.under_way):
                 summary.stopped = "wholesale"
             if summary.stopped:
                 dispatcher.collect()

@@ -46,7 +46,8 @@ def settings(folder: Path) -> Settings:
         _refuse_newer(stored["format"], str(path))
         known = {field.name for field in fields(Settings)}
         given = {name: value for name, value in stored["settings"].items() if name in known}
-        return Settings(**given | {name: tuple(given[name]) for name in ("gates", "profiles") if name in given})
+        given.update({name: tuple(given[name]) for name in ("gates", "profiles") if name in given})
+        return Settings(**given)
     except FileNotFoundError:
         raise UsageError(f"{folder} holds no {SETTINGS}; give the --out folder of an audit") from None
     except OSError as error:

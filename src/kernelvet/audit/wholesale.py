@@ -14,17 +14,28 @@ class Wholesale:
         self._passed: dict[str, bool] = {}
         self._kernels = 0
         self._reason = ""
+        self._awaited: set[str] | None = None
 
     def see(self, row: Row) -> None:
         standard = row.get("judgements", {}).get("standard", {})
         counts = "error" in row or standard.get("status") in ("pass", "fail")
-        if not counts or "problem" not in row or row.get("accepted") is False or len(self._passed) >= _ENOUGH_PROBLEMS:
+        if not counts or "problem" not in row or row.get("accepted") is False:
             return
         passed = standard.get("status") == "pass"
+        if len(self._passed) >= _ENOUGH_PROBLEMS * (1 + passed):  # Passes are slower, so they have longer to come.
+            return
         self._passed[row["problem"]] = passed or self._passed.get(row["problem"], False)
         self._kernels += 1
         if not passed:
             self._reason = f"{row['id']}: {row.get('error') or standard.get('reason')}"
+
+    def certain(self, under_way: set[str]) -> bool:
+        """Failures finish first, so the kernels that were under way when the warning arose are waited for."""
+        if not self.warning:
+            self._awaited = None
+            return False
+        self._awaited = under_way if self._awaited is None else self._awaited & under_way
+        return not self._awaited
 
     @property
     def warning(self) -> str | None:

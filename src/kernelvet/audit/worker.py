@@ -63,7 +63,8 @@ def serve(connection: Connection, folder: Path) -> None:
                 reply = {"row": judging.judge(*request)}
             except judging.Crowded:
                 reply = {"crowded": True}
-            if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:  # A build that failed for it is not the kernel's.
+            disk = shutil.disk_usage(folder)
+            if disk.total and disk.free < _LEAST_FREE_BYTES:  # A build that failed for it is not the kernel's.
                 reply = {"full": str(folder.parent)}
             answer(**reply)
     except BaseException as error:

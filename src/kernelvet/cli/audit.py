@@ -61,7 +61,7 @@ def audit(
         raise UsageError(f"timeout is {timeout}; it must be a positive number of seconds, a day at most")
     if (device := device.lower()) not in ("auto", "cpu", "cuda"):
         raise UsageError(f"device is {device!r}; use auto, cpu or cuda (CUDA_VISIBLE_DEVICES chooses among GPUs)")
-    given = {
+    given: dict[str, Any] = {
         "device": None if device == "auto" else device,
         "seed": seed,
         "profiles": _profiles(profile or []),
@@ -106,11 +106,12 @@ def _settings(chosen: dict[str, Any], gates: list[str] | None, crew: Crew) -> Se
     with uncollected():
         from kernelvet.gates import select
 
+    chosen = {"seed": secrets.randbits(48), **chosen}
     if gates or "gates" not in chosen:
-        chosen = chosen | {"gates": select(gates or None)}
-    if chosen.get("device") != "cpu" and crew.has_gpu():
-        chosen = {"device": "cuda"} | chosen
-    return Settings(**{"device": "cpu", "seed": secrets.randbits(48)} | chosen)
+        chosen["gates"] = select(gates or None)
+    if "device" not in chosen:
+        chosen["device"] = "cuda" if crew.has_gpu() else "cpu"
+    return Settings(**chosen)
 
 
 def _profiles(given: list[str]) -> tuple[str, ...]:
