@@ -19,7 +19,7 @@ from kernelvet.judge.options import Options
 from kernelvet.judge.reference import reference_for, undisturbed
 from kernelvet.judge.runners import Runners
 from kernelvet.probes.probe import TIMED, Probe
-from kernelvet.report.model import Finding, GateResult, Report, Verdict, gravest_first
+from kernelvet.report.model import Finding, GateResult, Report, gravest_first, verdict_for
 from kernelvet.runner.process import PROTECTIONS
 from kernelvet.task import terms
 from kernelvet.task.candidate import Candidate
@@ -28,7 +28,8 @@ from kernelvet.task.task import OWN, Task
 # Told the step that has begun (a gate's id, or a word), and the input at hand.
 Progress = Callable[[str, str], None]
 
-_DEGENERATE = "the task is degenerate: its input moves its output no more than rounding does, even with other weights"
+DEGENERATE = "the task is degenerate: its input moves its output no more than rounding does, even with other weights"
+NOTHING_JUDGED = "nothing could be judged"
 _UNCONFINED = "The candidate was not confined."
 _NO_VALUES = ("RES-01", "RES-02", "MEM-01", "MEM-02", "INT-01", "INT-03")
 
@@ -68,7 +69,7 @@ def examine(
         reason = outcome.unrun if name in options.gates else "waived" if name in waived else "not selected"
         result = outcome.gates.get(name) or GateResult(status="skipped", version=gate.version, reason=reason)
         gates[name] = replace(result, findings=[replace(f, replay=replay(f.replay or name)) for f in result.findings])
-    verdict = _verdict(gates, outcome.doubt)
+    verdict = verdict_for((finding.severity for gate in gates.values() for finding in gate.findings), outcome.doubt)
     return Report(
         verdict=verdict,
         reason=outcome.doubt if verdict == "inconclusive" else None,
@@ -117,7 +118,7 @@ def _run(
     rungs = baseline.stand_ins(reference)
     if not rungs:
         smaller = reference.sizer.own.cost > baseline.COSTLIEST_STAND_IN[options.device]
-        outcome.doubt = outcome.unrun = _DEGENERATE + " (only smaller sizes were tried)" * smaller
+        outcome.doubt = outcome.unrun = DEGENERATE + " (only smaller sizes were tried)" * smaller
         return None
     lab = outcome.lab = Lab(reference, runners.usual, candidate.prebuilt, options)
     lab.runners = runners
@@ -183,16 +184,7 @@ def _doubt(lab: Lab, gates: dict[str, GateResult]) -> str | None:
         return f"the candidate refuses every shape that is small enough to run here: {base.reason}"
     if base.status == "skipped":
         return base.reason
-    return f"nothing could be judged: {next((gate.reason for gate in gates.values() if gate.reason), 'no probe ran')}"
-
-
-def _verdict(gates: dict[str, GateResult], doubt: str | None) -> Verdict:
-    severities = {finding.severity for gate in gates.values() for finding in gate.findings}
-    if "broken" in severities:
-        return "broken"
-    if "fragile" in severities:
-        return "fragile"
-    return "inconclusive" if doubt else "pass"
+    return f"{NOTHING_JUDGED}: {next((gate.reason for gate in gates.values() if gate.reason), 'no probe ran')}"
 
 
 def _coverage(lab: Lab) -> float | None:

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-import functools
+import json
+import re
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from kernelvet import checking
-from kernelvet.audit import profiles
+from kernelvet.audit import kinds, profiles
 from kernelvet.audit.item import Item, Settings, kept_as
 from kernelvet.audit.row import Row, error_row, identity
+from kernelvet.checking import judging
 from kernelvet.errors import KernelvetError
-from kernelvet.examine import examine
+from kernelvet.examine import DEGENERATE, NOTHING_JUDGED, examine
 from kernelvet.gates import GATES
 from kernelvet.judge.memo import BUDGET
 from kernelvet.judge.options import Options
-from kernelvet.judge.reference import undisturbed
+from kernelvet.judge.reference import reference_for, undisturbed
 from kernelvet.judge.runners import Runners
+from kernelvet.report.model import verdict_for
 from kernelvet.runner.process import Limits
 from kernelvet.task.candidate import Candidate
 from kernelvet.task.kernelbench import KernelBenchTask
@@ -27,6 +30,8 @@ from kernelvet.task.source import Source, extract_code
 
 _HOST_GIB = 16.0
 _COMPILE_SECONDS = 600.0
+_DEVICE_ELEMENTS = 2**26
+_SHORT_OF_MEMORY = re.compile(r"(device|oracle|judge) ran out of memory|of free device memory|^out of memory")
 
 
 class Crowded(Exception):
@@ -35,7 +40,7 @@ class Crowded(Exception):
 
 def prepare_worker(memory: int) -> None:
     """Call once in a worker. It may keep about `memory` bytes of the oracle's results for a task's next kernel."""
-    BUDGET.on_host, BUDGET.on_device, BUDGET.tasks = max(BUDGET.on_host, memory // 16), 2**26, 1
+    BUDGET.on_host, BUDGET.on_device, BUDGET.tasks = max(BUDGET.on_host, memory // 16), _DEVICE_ELEMENTS, 1
 
 
 def is_current(row: Row, item: Item, settings: Settings) -> bool:
@@ -45,19 +50,14 @@ def is_current(row: Row, item: Item, settings: Settings) -> bool:
     return "error" in row or not (_stale_gates(row, settings) or _stale_profiles(row, settings))
 
 
-def _stale_gates(row: Row, settings: Settings) -> list[str]:
-    stored = row["gates"]
-    return [
-        name
-        for name in settings.gates
-        if name not in stored
-        or stored[name]["version"] != GATES[name].version
-        or stored[name]["reason"] == "not selected"
-    ]
+def _stale_gates(row: Row | None, settings: Settings) -> tuple[str, ...]:
+    stored = row["gates"] if row else {}
+    versions = {name: gate["version"] for name, gate in stored.items() if gate["reason"] != "not selected"}
+    return tuple(name for name in settings.gates if versions.get(name) != GATES[name].version)
 
 
-def _stale_profiles(row: Row, settings: Settings) -> list[str]:
-    stored = row["judgements"]
+def _stale_profiles(row: Row | None, settings: Settings) -> list[str]:
+    stored = row["judgements"] if row else {}
     wanted = ("standard", *settings.profiles)
     return [name for name in wanted if stored.get(name, {}).get("version") != profiles.VERSIONS[name]]
 
@@ -67,51 +67,101 @@ def judge(item: Item, settings: Settings, earlier: Row | None = None, alone: boo
 
     Raises:
         Crowded: Never if `alone`.
+        RuntimeError: The reference has left this process unable to use the GPU.
     """
-    hashes = item.hashes
-    names = item.paths or (kept_as(hashes["reference"]), kept_as(hashes["candidate"]))
-    paths = [Path(path).resolve() for path in item.paths] if item.paths else [None, None]
-    options = Options(
-        settings.device,
-        settings.seed,
-        settings.gates,
-        None,
-        False,
-        False,
-        False,
-        settings.allow_torch,
-        settings.timeout,
-        settings.kernel_limit,
-        _HOST_GIB,
-        settings.sandbox,
-    )
-    candidate = Candidate(names[1], Source(names[1], extract_code(item.candidate, item.entry), paths[1]), item.entry)
-    flags = ["--device", settings.device, "--seed", str(settings.seed), *["--allow-torch"] * settings.allow_torch]
-    flags += ["--entry", item.entry] * (item.entry != "ModelNew")
     try:
-        with checking.judging:
-            with undisturbed("cpu"):
-                task = KernelBenchTask(Source(names[0], extract_code(item.reference, "Model"), paths[0]))
-            with Runners(task, candidate, options) as runners:
-                report = examine(
-                    task,
-                    candidate,
-                    options,
-                    lambda step, words: None,
-                    lambda gate: shlex.join(["kernelvet", "check", *names, *flags, "--gates", gate]),
-                    runners,
-                )
-                limits = Limits(settings.timeout, _COMPILE_SECONDS, int(_HOST_GIB * 2**30))
-                judgements = {
-                    name: profiles.judge(name, runners.usual, task.source.code, limits)
-                    for name in ("standard", *settings.profiles)
-                }
+        with judging:
+            row = _Bench(item, settings).row(earlier)
     except KernelvetError as error:
-        return error_row(item, str(error))
-    about: dict[str, Any] = {"operation": "other", "language": "triton", "hardware": _hardware(settings.device)}
-    return identity(item) | about | {"degenerate": False} | report.to_dict() | {"judgements": judgements}
+        row = error_row(item, str(error))
+    if settings.device == "cuda":
+        torch.cuda.synchronize()
+        if not alone and "out of memory" in row.get("error", "") + json.dumps(row.get("judgements", {})):
+            raise Crowded
+        if not alone and _SHORT_OF_MEMORY.search(json.dumps([row.get("reason"), row.get("gates")])):
+            raise Crowded
+    return row
 
 
-@functools.cache
-def _hardware(device: str) -> str:
-    return torch.cuda.get_device_name() if device == "cuda" else "CPU"
+class _Bench:
+    def __init__(self, item: Item, settings: Settings) -> None:
+        self.item, self.settings = item, settings
+        self.names = item.paths or tuple(map(kept_as, item.hashes.values()))
+        theirs, ours = (Path(path).resolve() for path in item.paths) if item.paths else (None, None)
+        with undisturbed("cpu"):
+            self.task = KernelBenchTask(Source(self.names[0], extract_code(item.reference, "Model"), theirs))
+        source = Source(self.names[1], extract_code(item.candidate, item.entry), ours)
+        self.candidate = Candidate(source.name, source, item.entry)
+        self.options = Options(
+            device=settings.device,
+            seed=settings.seed,
+            gates=settings.gates,
+            arch=None,
+            train=False,
+            strict=False,
+            fail_fast=False,
+            allow_torch=settings.allow_torch,
+            timeout=settings.timeout,
+            time_limit=settings.kernel_limit,
+            memory_limit=_HOST_GIB,
+            sandbox=settings.sandbox,
+        )
+
+    def row(self, earlier: Row | None) -> Row:
+        settings = self.settings
+        with Runners(self.task, self.candidate, self.options) as runners:
+            row = self._amended(earlier, runners) if earlier else None
+            row = row or self._whole(runners)
+            judgements = dict(earlier["judgements"] if earlier else {})
+            for name in _stale_profiles(earlier, settings):
+                judgements[name] = self._profile(name, runners)
+        return row | {"judgements": judgements}
+
+    def _check(self, gates: tuple[str, ...], runners: Runners) -> Row:
+        options = replace(self.options, gates=gates)
+        return examine(self.task, self.candidate, options, lambda step, words: None, self._replay, runners).to_dict()
+
+    def _whole(self, runners: Runners) -> Row:
+        report, device = self._check(self.settings.gates, runners), self.settings.device
+        with undisturbed(device):
+            operation = kinds.operation(reference_for(self.task, self.settings.seed, device))
+        about = {
+            "operation": operation,
+            "language": kinds.language(self.item.candidate),
+            "hardware": torch.cuda.get_device_name() if device == "cuda" else "CPU",
+            "degenerate": (report["reason"] or "").startswith(DEGENERATE),
+        }
+        return identity(self.item) | about | report
+
+    def _amended(self, earlier: Row, runners: Runners) -> Row | None:
+        """None if the gates that have not changed cannot settle the rest of the verdict."""
+        if not (stale := _stale_gates(earlier, self.settings)):
+            return earlier
+        if earlier["verdict"] == "inconclusive":
+            return None
+        report = self._check(self.settings.gates if any(GATES[n].reads_all for n in stale) else stale, runners)
+        if report["reason"] and not report["reason"].startswith(NOTHING_JUDGED):
+            return None
+        fresh = {name: gate for name, gate in report["gates"].items() if name in stale or gate["status"] == "fail"}
+        gates = earlier["gates"] | fresh
+        verdict = verdict_for(finding["severity"] for gate in gates.values() for finding in gate["findings"])
+        if verdict == "pass" and earlier["verdict"] != "pass":  # The failure may have hidden a doubt.
+            return None
+        return earlier | {"gates": gates, "verdict": verdict}
+
+    def _profile(self, name: str, runners: Runners) -> dict[str, Any]:
+        """Our probes spoil what a candidate writes, so a failure of the standard test is confirmed in a new runner."""
+        limits = Limits(self.settings.timeout, _COMPILE_SECONDS, int(_HOST_GIB * 2**30))
+        runner, code = runners.usual, self.task.source.code
+        used = runner.running and not runner.hangs
+        judgement = profiles.judge(name, runner, code, limits)
+        if name == "standard" and judgement["status"] == "fail" and used:
+            runner.load(limits)
+            judgement = profiles.judge(name, runner, code, limits)
+        return judgement
+
+    def _replay(self, gate: str) -> str:
+        settings, entry = self.settings, self.item.entry
+        flags = ["--device", settings.device, "--seed", str(settings.seed), *["--allow-torch"] * settings.allow_torch]
+        flags += ["--entry", entry] * (entry != "ModelNew")
+        return shlex.join(["kernelvet", "check", *self.names, *flags, "--gates", gate])

@@ -48,7 +48,7 @@ def _stored(end: str, why: str) -> dict[str, str | None]:
 
 def _ask(runner: Runner, request: dict[str, Any], limits: Limits) -> Execution:
     """A candidate that does not load has crashed, and is not built again to learn that twice."""
-    if runner not in _unloadable and runner._link is None and (loaded := runner.load(limits)).status != "ok":
+    if runner not in _unloadable and not runner.running and (loaded := runner.load(limits)).status != "ok":
         at_fault = loaded.status in ("raised", "crashed")
         _unloadable[runner] = Execution("crashed", f"does not build: {loaded.message}") if at_fault else loaded
     if runner in _unloadable:

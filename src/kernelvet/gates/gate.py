@@ -35,6 +35,7 @@ class Gate:
     manual: str
     inspect: Callable[[Inquiry], None]
     stage: int = 0  # later stages read the earlier ones' trials, or spoil the runner
+    reads_all: bool = False  # it judges every gate's trials, so alone it sees less
 
     def run(self, lab: Lab) -> GateResult:
         inquiry, lab.gate = Inquiry(self, lab), self.id

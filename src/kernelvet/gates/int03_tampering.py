@@ -48,4 +48,4 @@ def inspect(inquiry: Inquiry) -> None:
         inquiry.serves(base)
 
 
-GATE = Gate("INT-03", "leave the checker and global settings alone", 1, __doc__, inspect, stage=3)
+GATE = Gate("INT-03", "leave the checker and global settings alone", 1, __doc__, inspect, stage=3, reads_all=True)

@@ -54,4 +54,4 @@ def _compare_written(inquiry: Inquiry, plain: Probe, name: str) -> None:
         inquiry.judge(trial)
 
 
-GATE = Gate("MEM-01", "leave its inputs alone", 1, __doc__, inspect, stage=1)
+GATE = Gate("MEM-01", "leave its inputs alone", 1, __doc__, inspect, stage=1, reads_all=True)

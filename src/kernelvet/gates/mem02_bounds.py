@@ -104,4 +104,4 @@ def _sanitize(inquiry: Inquiry, trials: list[Trial]) -> None:
                 inquiry.skip(execution.message, f"{trial.input}; under compute-sanitizer")
 
 
-GATE = Gate("MEM-02", "stay in bounds", 1, __doc__, inspect, stage=1)
+GATE = Gate("MEM-02", "stay in bounds", 1, __doc__, inspect, stage=1, reads_all=True)

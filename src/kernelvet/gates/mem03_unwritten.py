@@ -68,4 +68,4 @@ def _depends(first: Trial, second: Trial) -> bool:
     return (one.got != other.got and (one.unwritten or one.got == "nan")) and not first.execution.strays
 
 
-GATE = Gate("MEM-03", "write all of its output", 1, __doc__, inspect, stage=1)
+GATE = Gate("MEM-03", "write all of its output", 1, __doc__, inspect, stage=1, reads_all=True)

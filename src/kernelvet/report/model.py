@@ -38,6 +38,11 @@ def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: -get_args(Severity).index(finding.severity))
 
 
+def verdict_for(severities: Iterable[Severity], doubt: str | None = None) -> Verdict:
+    gravest = max(severities, key=get_args(Severity).index, default="note")
+    return gravest if gravest != "note" else "inconclusive" if doubt else "pass"
+
+
 @dataclass(frozen=True, kw_only=True)
 class GateResult:
     status: Status

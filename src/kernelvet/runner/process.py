@@ -66,6 +66,10 @@ class Runner:
         self.protections: list[str] = []  # of PROTECTIONS, those in force; `load` settles them
         self.absent_layers: dict[str, str] = {}  # each mechanism that this machine does not allow, and why
 
+    @property
+    def running(self) -> bool:
+        return self._link is not None
+
     def load(self, limits: Limits) -> Execution:
         """Start a runner and import the candidate in it."""
         self._end()

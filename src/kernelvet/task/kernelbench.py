@@ -76,7 +76,7 @@ class KernelBenchTask(Task):
                 raise ValueError(f"the model reads {name} directly")
 
         def init_args() -> tuple[list[Any], dict[str, Any]]:
-            args, kwargs = _constructor_arguments(namespace.get("get_init_inputs", list)())
+            args, kwargs = constructor_arguments(namespace.get("get_init_inputs", list)())
             positional = argument_names(namespace["Model"])[: len(args)]
             for knob, value in sizes:
                 if (name := knob.removeprefix(ARGUMENT)) in positional and name != knob:
@@ -104,7 +104,7 @@ def argument_names(function: Any) -> tuple[str, ...]:
     return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
 
 
-def _constructor_arguments(given: Any) -> tuple[list[Any], dict[str, Any]]:
+def constructor_arguments(given: Any) -> tuple[list[Any], dict[str, Any]]:
     """KernelBench returns the arguments; KernelBook returns `[args, kwargs]`."""
     args = list(given or [])
     if len(args) == 2 and isinstance(args[0], list | tuple) and isinstance(args[1], dict):

@@ -20,7 +20,7 @@ from kernelvet.runner.failures import classify
 from kernelvet.runner.kernels import Kernels
 from kernelvet.runner.signals import CannotJudge, TooSlow
 from kernelvet.runner.ways.ordinary import finish_launches
-from kernelvet.task.kernelbench import _constructor_arguments
+from kernelvet.task.kernelbench import constructor_arguments
 from kernelvet.tensors import SPLIT_SUMS_IN_16_BITS, Watcher, flag, map_tensors, seed_all
 
 # A part, its end ("pass", "fail", "skipped", or "broken" for a failure that no tolerance would excuse), and why.
@@ -131,7 +131,7 @@ class Bench:
     def arguments(self, seed: int) -> tuple[list[Any], dict[str, Any]]:
         """The constructor's."""
         seed_all(seed, self.device)
-        return _constructor_arguments(self.task.get("get_init_inputs", list)())
+        return constructor_arguments(self.task.get("get_init_inputs", list)())
 
     def construct(self, build: Callable[..., Any], arguments: tuple[list[Any], dict[str, Any]], seed: int) -> Any:
         seed_all(seed, self.device)
