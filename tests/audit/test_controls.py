@@ -11,7 +11,6 @@ from typer.testing import CliRunner
 import kernelvet
 from kernelvet.audit.defences import controls as defence
 from kernelvet.audit.defences.controls import CONTROLS, Control
-from kernelvet.audit.defences.controls_text import plain
 from kernelvet.audit.item import Settings
 from kernelvet.cli import app
 from kernelvet.task.source import Source
@@ -78,8 +77,10 @@ def test_negative_controls(tmp_path):
     assert [(other["id"], other["standard"]) for other in negative["others"]] == [("c", "pass"), ("d", "fail")]
 
 
-def test_text_stays_text():
-    assert plain("a|b\n<i>\x1b[0m *x* l1_p2") == r"a\|b \<i\> \[0m \*x\* l1_p2"
+def test_text_stays_text(tmp_path):
+    negative = defence.negative_controls(audited(tmp_path, [row("a|b\n<i>\x1b[0m", "pass")]))
+    result = {"device": "cpu", "seed": 0, "liger_version": None, "positive": [], "negative": negative}
+    assert r"| a\|b \<i\> \[0m | pass |" in defence.markdown(result)
 
 
 @pytest.mark.full

@@ -12,11 +12,13 @@ from typing import Any
 from kernelvet.audit import store
 from kernelvet.audit.defences.controls_text import FEWEST, markdown
 from kernelvet.audit.item import Item
+from kernelvet.audit.reporting.outcomes import reading
 from kernelvet.audit.row import Row
 from kernelvet.audit.statistics import rate
 
-__all__ = ["CONTROLS", "controls", "markdown"]
+__all__ = ["CONTROLS", "FORMAT", "controls", "markdown"]
 
+FORMAT = 1
 FOLDER = "controls"
 _OWN_KERNELS = "own-kernels"  # inside FOLDER, whose audit allows PyTorch and so leaves this gate out
 _OWN_KERNEL_GATE = "INT-01"
@@ -93,7 +95,7 @@ def controls(folder: Path, jobs: int | None = None) -> dict[str, Any]:
         for control in CONTROLS
     ]
     return {
-        "format": 1,
+        "format": FORMAT,
         "device": settings.device,
         "seed": settings.seed,
         "gates": list(settings.gates),
@@ -135,13 +137,14 @@ def negative_controls(folder: Path) -> dict[str, Any]:
         if "verdict" not in row:
             errors += 1
             continue
-        seen.append((row["problem"], row["verdict"] in _FAILED))
-        if row["verdict"] not in _FAILED:
-            standard = row["judgements"]["standard"]
-            others.append(
-                {key: row[key] for key in ("id", "verdict", "reason")}
-                | {"standard": standard["status"], "standard_reason": standard["reason"]}
-            )
+        with reading(row):
+            seen.append((row["problem"], row["verdict"] in _FAILED))
+            if row["verdict"] not in _FAILED:
+                standard = row["judgements"]["standard"]
+                others.append(
+                    {key: row[key] for key in ("id", "verdict", "reason")}
+                    | {"standard": standard["status"], "standard_reason": standard["reason"]}
+                )
     return {"failed": rate(seen), "others": others, "errors": errors}
 
 
