@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from report_support import GATES, HOSTILE, audit, embedded, error, fault, hostile_rows, judgement, row
 
+from kernelvet.audit.defences import agreement
 from kernelvet.audit.reporting import listing, markup, wording, writing
 from kernelvet.audit.reporting.summary import Tally
 from kernelvet.cli.defend_sweep import sweep
@@ -162,6 +163,20 @@ def test_a_sweep_is_plotted_and_is_marked_once_the_audit_has_moved_on(tmp_path):
     writing.write(audit(tmp_path, ROWS[-1:]))
     assert "has changed since" in (tmp_path / "report.md").read_text()
     assert "No kernel counts in the rates" in (tmp_path / "report.html").read_text()
+
+
+def test_a_defence_is_shown_in_its_own_words(tmp_path, monkeypatch):
+    monkeypatch.setattr(writing.plots, "bars", lambda name, groups: "")
+    disputed = row(HOSTILE)
+    disputed["judgements"]["kernelbench"] = judgement({"1e-4": True})
+    result = agreement.compute([disputed])
+    (audit(tmp_path, [disputed]) / "defences").mkdir()
+    (tmp_path / "defences" / "agreement.json").write_text(json.dumps(result))
+    assert writing.write(tmp_path)["defences"]["agreement"] == result
+    assert agreement.markdown(result) in (tmp_path / "report.md").read_text()
+    shown = re.search(r'(?s)<article id="agreement">.*?</article>', (tmp_path / "report.html").read_text())[0]
+    assert "&lt;/script&gt;" in shown
+    assert {"table", "script", "img", "a"} & set(tags(shown)) == {"table"}
 
 
 @pytest.mark.parametrize(

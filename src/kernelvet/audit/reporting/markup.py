@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from kernelvet.audit.statistics import Rate
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&~$#@]|:(?=//)|(?<=www)\.", re.IGNORECASE)
+_FIGURE = re.compile(r"(?:[\d.,%() ]|to|n/a)*")
 
 Cell = str | int | Rate
 
@@ -49,5 +50,6 @@ class Table:
     rows: Sequence[Sequence[Cell]]
 
     def markdown(self) -> str:
-        lines = [self.head, ["---", *["--:"] * (len(self.head) - 1)], *self.rows]
+        figures = [all(_FIGURE.fullmatch(plain(row[index])) for row in self.rows) for index in range(len(self.head))]
+        lines = [self.head, ["--:" if index and right else "---" for index, right in enumerate(figures)], *self.rows]
         return "\n".join(f"| {' | '.join(escape(plain(cell)) for cell in line)} |" for line in lines)

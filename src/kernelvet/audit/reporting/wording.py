@@ -68,7 +68,7 @@ def headline(summary: Summary) -> str:
 
 
 def groups(title: str, figures: dict[str, Any]) -> Table:
-    brief = {"all_gates": "", "without_mem05": f", without {APART}", "paper_gates": ", the paper's ten gates"}
+    brief = {"all_gates": "", "without_mem05": f", {APART} aside", "paper_gates": ", the paper's ten gates"}
     columns = [(scope, measure) for scope in brief for measure in ("violation", "tolerance_free")]
     rows = [
         [name, scopes["all_gates"]["violation"]["total"], *(scopes[scope][measure] for scope, measure in columns)]

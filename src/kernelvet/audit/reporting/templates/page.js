@@ -15,7 +15,8 @@ function element(tag, className, ...children) {
 
 async function unpack(text) {
   const binary = atob(text);
-  const bytes = new Uint8Array(binary.length).map((_, index) => binary.charCodeAt(index));
+  const bytes = new Uint8Array(binary.length);
+  for (let index = 0; index < bytes.length; index++) bytes[index] = binary.charCodeAt(index);
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
 }
 
