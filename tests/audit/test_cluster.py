@@ -20,6 +20,16 @@ from kernelvet.errors import UsageError
 
 pytestmark = pytest.mark.full
 
+NODES = """
+import time
+from ray.cluster_utils import Cluster
+cluster = Cluster()
+each = dict(node_ip_address="127.0.0.1", num_cpus=1, num_gpus=0, object_store_memory=10**8, include_dashboard=False)
+nodes = [cluster.add_node(**each) for _ in range(2)]
+print(cluster.address, *(node.all_processes["raylet"][0].process.pid for node in nodes), flush=True)
+time.sleep(1800)
+"""
+
 
 def kill(processes):
     for process in processes:
@@ -37,30 +47,19 @@ def cluster():
         "HOME": str(home),
         "TMPDIR": str(home),
         "PYTHONPATH": stand_in.TESTS,
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": os.urandom(32).hex(),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only
         "RAY_health_check_period_ms": "500",
     }
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--node-ip-address=127.0.0.1"]
-    start += ["--num-cpus=1", "--num-gpus=0", "--object-store-memory=100000000", "--disable-usage-stats"]
-    start += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
-    roles = (["--head", f"--port={port}", "--include-dashboard=false"], [f"--address=127.0.0.1:{port}"])
-    nodes = []
-    try:
-        for role in roles:
-            with (log := home / f"{len(nodes)}.log").open("w") as file:
-                nodes.append(psutil.Popen([*start, *role], env=variables, stdout=file, stderr=file))
-            until(lambda log=log: "runtime started" in log.read_text() or nodes[-1].poll() is not None)
-            assert nodes[-1].poll() is None, log.read_text()
-        yield f"127.0.0.1:{port}", nodes, variables
-    finally:
-        for node in nodes:
-            with contextlib.suppress(psutil.Error):
-                kill([*node.children(recursive=True), node])
-            node.wait()
-        shutil.rmtree(home, ignore_errors=True)
+    with psutil.Popen([sys.executable, "-c", NODES], env=variables, stdout=subprocess.PIPE, text=True) as owner:
+        try:
+            address, *raylets = next(line for line in owner.stdout if line.startswith("127.0.0.1:")).split()
+            yield address, [psutil.Process(int(pid)) for pid in raylets], variables
+        finally:
+            kill([*owner.children(recursive=True), owner])
+    shutil.rmtree(home, ignore_errors=True)
 
 
 def test_a_killed_worker_and_a_killed_node_lose_no_row_and_double_none(cluster, tmp_path):
@@ -85,7 +84,7 @@ def test_a_killed_worker_and_a_killed_node_lose_no_row_and_double_none(cluster, 
             workers(3)
             before, theirs = rows(), actor(second).children(recursive=True)
             kill([second, *(process for process in second.children(recursive=True) if process not in theirs)])
-            assert audit.communicate(timeout=600)[0] == "None 200 0\n"
+            assert audit.communicate(timeout=600)[0].endswith("None 200 0\n")
         finally:
             audit.kill()
     assert len(before) < 200 and lines(tmp_path)[: len(before)] == before

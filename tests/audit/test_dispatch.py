@@ -72,7 +72,9 @@ def run(source, folder, settings=SETTINGS, crew=None, **options):
 
 @settings(max_examples=15)
 @given(
-    st.lists(st.tuples(st.sampled_from(["", CROWDED, "1 / 0", "{}[0]", "raise Crowded"]), st.integers(0, 3)), max_size=8),
+    st.lists(
+        st.tuples(st.sampled_from(["", CROWDED, "1 / 0", "{}[0]", "raise Crowded"]), st.integers(0, 3)), max_size=8
+    ),
     st.text("01", min_size=1, max_size=4),
     st.integers(1, 5),
 )

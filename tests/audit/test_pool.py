@@ -90,7 +90,7 @@ said = []
 for text in ("kept = b'x' * 2**30", "os.write(os.memfd_create('kept'), bytes(2**28))"):
     import kernelvet.runner.sandbox.usage as usage
     usage.MOST_STORED = 2**27
-    text = f"import os, time; {text}\XX"
+    text = f"import os, time; {text}; time.sleep(50)"
     runner = Runner(Candidate("c", Source("c", text, None), "ModelNew"), "cpu", None)
     said.append(runner.load(Limits(40, 40, 2**30)).message)
     runner.close()

@@ -38,7 +38,7 @@ class Cluster:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         except ValueError as error:
             raise UsageError(f"--ray is {address!r}; give HOST:PORT or auto ({one_line(error)})") from None
-        except (OSError, RuntimeError, OverflowError) as error:
+        except (OSError, RuntimeError, OverflowError, ray.exceptions.RayError) as error:
             raise UsageError(f"cannot join a Ray cluster at {address}: {one_line(error)}") from None
 
     def has_gpu(self) -> bool:

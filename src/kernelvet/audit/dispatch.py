@@ -18,6 +18,7 @@ from kernelvet.errors import UsageError
 CROWDED_BATCH = 64  # Judging alone drains a GPU, so such kernels wait for the end, or until there are this many.
 RETRY_SECONDS = 5.0
 
+_USUAL_START_SECONDS = 60
 _MOST_LOSSES, _MOST_MOVES, _MOST_FAILED_STARTS = 2, 8, 5
 
 
@@ -25,6 +26,7 @@ _MOST_LOSSES, _MOST_MOVES, _MOST_FAILED_STARTS = 2, 8, 5
 class _Seat:
     worker: Worker
     state: Literal["cold", "starting", "idle", "judging", "alone", "resting"] = "cold"
+    since: float = 0.0
     job: Job | None = None
     failed_starts: int = 0
     not_before: float = 0.0
@@ -81,7 +83,8 @@ class Dispatcher:
             if seat.state == "idle" and self.schedule:
                 self._judge(seat, self.schedule.take(seat), alone=False)
         for seat in seats:
-            if len(self.schedule) > sum(other.state == "starting" for other in self._seats):
+            lately = time.monotonic() - _USUAL_START_SECONDS  # On a cluster, a start may wait for a node.
+            if len(self.schedule) > sum(other.state == "starting" and other.since > lately for other in self._seats):
                 self._start(seat)
 
     def _clear(self, seats: list[_Seat]) -> None:
@@ -104,7 +107,7 @@ class Dispatcher:
         self._call(seat, "alone" if alone else "judging", seat.worker.judge, job.item, self._earlier(job.item), alone)
 
     def _call(self, seat: _Seat, state: Any, method: Callable[..., Any], *arguments: Any) -> None:
-        seat.state = state
+        seat.state, seat.since = state, time.monotonic()
         self._calls[self._threads.submit(method, *arguments)] = seat
 
     def _settle(self, seat: _Seat, call: Future[Any]) -> None:
