@@ -180,10 +180,11 @@ def test_fix_may_keep_its_weights_in_another_order(saved, replay):
     assert replay(folder, fixed=(CASES / "linear_act/reordered_weights.py").read_text())[0] == 0
 
 
-def test_stray_read_replays_but_has_no_script(saved, replay):
+def test_stray_read_that_changes_no_output(saved, replay, script):
     finding = saved(DOUBLE, kernel("2 * x").replace("at, mask=at < n).to", "at).to"), "MEM-02")
-    assert "there is no script" in finding.smallest
-    assert not Path(finding.saved, "show.py").exists()
+    status, output = script(finding.saved)
+    assert status == 1 and "tl.load(x_ptr + at)" in output and "elements outside" in output, output
+    assert script(finding.saved, kernel("2 * x"))[0] == 0
     assert (replay(finding.saved)[0], replay(finding.saved, fixed=kernel("2 * x"))[0]) == (1, 0)
 
 

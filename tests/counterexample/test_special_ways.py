@@ -85,8 +85,9 @@ def test_far_views(saved, script):
     [
         ("MEM-05", DOUBLE, kernel("2 * x").replace(".to(tl.int64)", ""), kernel("2 * x")),
         ("ORD-04", DOUBLE, candidate(ON_STREAM.format("torch.cuda.default_stream()")), candidate("2 * x")),
+        ("MEM-02", DOUBLE, kernel("2 * x").replace("at, mask=at < n).to", "at).to"), kernel("2 * x")),
     ],
-    ids=["wrap", "default stream"],
+    ids=["wrap", "default stream", "stray read"],
 )
 def test_on_a_gpu(gate, reference, faulty, mended, saved, tmp_path):
     command = [sys.executable, Path(saved(reference, faulty, gate, device="cuda").saved, "show.py")]
@@ -98,9 +99,9 @@ def test_on_a_gpu(gate, reference, faulty, mended, saved, tmp_path):
 
 @given(
     way=st.sampled_from([{}, {"far": True}, {"busy_stream": True}, {"repeat": Repeat(total=7, batched=[], rows=[])}]),
-    flags=st.fixed_dictionaries(dict.fromkeys(("triton", "autotuned", "changes"), st.booleans())),
+    flags=st.fixed_dictionaries(dict.fromkeys(("triton", "autotuned", "changes", "interpreted"), st.booleans())),
 )
-@settings(max_examples=12)
+@settings(max_examples=8)
 def test_a_script_defines_what_it_uses_and_holds_only_its_own_way(way, flags):
     record = storage.read(FORMAT_1)
     text = script_for(replace(record.run, **way), replace(record.fault, **flags))

@@ -105,6 +105,7 @@ class Fault:
     overruns: bool = False  # it writes out of bounds
     repeats: list[int] = field(default_factory=list)  # the calls on one input, if their results differ
     scripted: bool = True  # the script can show it
+    interpreted: bool = False  # only Triton's interpreter shows it, with each access checked
 
 
 @dataclass(frozen=True, kw_only=True)

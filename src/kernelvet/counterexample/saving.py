@@ -34,6 +34,9 @@ def save(
     if fault and candidate.source:  # These only choose the script's parts, so the text is evidence enough.
         code = candidate.source.code
         fault = replace(fault, triton="triton" in code, autotuned=fault.autotuned or "triton.autotune" in code)
+        stray = fault.kind == "strays" or (fault.kind == "crashes" and run and run.fence)
+        if stray and not fault.scripted and "triton.jit" in code:
+            fault = replace(fault, scripted=True, interpreted=True, guarded=False, seconds=None)
     if isinstance(task, KernelBenchTask) and candidate.source:
         sources = {REFERENCE: task.source, CANDIDATE: candidate.source}
     if isinstance(shown, str):

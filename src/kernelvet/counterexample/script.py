@@ -24,6 +24,8 @@ def script_for(run: Run, fault: Fault) -> str:
         text = _joined(text, _read("show_large.py"))
     if run.busy_stream:
         text = _joined(text, _read("show_stream.py"))
+    if fault.interpreted:
+        text = _joined(text, _read("show_strays.py"))
     return _pruned(text, {"run": vars(run), "fault": vars(fault)})
 
 

@@ -242,6 +242,7 @@ def results(model: Any, role: str) -> dict[str, Any]:
     if fault["changes"]:
         outputs |= named(inputs)
     if DEVICE == "cuda":
+        torch.ones(1, device=DEVICE)  # A failed launch in an extension is reported by the next launch.
         torch.cuda.synchronize()
     return {key: tensor.detach().cpu() for key, tensor in outputs.items()}
 

@@ -81,7 +81,8 @@ def results(model: Any, role: str) -> dict[str, Any]:
     with Filling():
         outputs = call(model, inputs, role)
     if DEVICE == "cuda":
-        torch.ones(1, device=DEVICE).item()  # A failed launch in an extension is reported by the next launch.
+        torch.ones(1, device=DEVICE)  # A failed launch in an extension is reported by the next launch.
+        torch.cuda.synchronize()
     print(f"the {role} returns")
     if run["repeat"]:
         outputs = compared(outputs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -60,7 +61,7 @@ def read(path: Path, entries: Sequence[Entry]) -> list[Label]:
 
 
 def _word(cell: str) -> str:
-    return " ".join(re.sub(r"[_-]", " ", cell).lower().split())
+    return _bare(re.sub(r"[_-]", " ", cell)).lower().rstrip(".")
 
 
 def _entry(cells: dict[str, str], entries: Sequence[Entry], where: str) -> Entry:
@@ -77,7 +78,7 @@ def _entry(cells: dict[str, str], entries: Sequence[Entry], where: str) -> Entry
 
 
 def _bare(name: str) -> str:
-    return " ".join(name.lstrip("'").split())
+    return " ".join(unicodedata.normalize("NFKC", name).lstrip("'").split())
 
 
 def _records(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
