@@ -102,12 +102,18 @@ def describe(build: Callable[[], Any]) -> tuple[Any, list[Slot]]:
     return model, slots
 
 
-def place(model: Any, device: str, cast: tuple[torch.dtype, torch.dtype] | None, training: bool | None) -> Any:
-    """Move a model to the device, recast its tensors of one dtype to another, and set its mode."""
+def place(
+    model: Any, device: str, cast: tuple[torch.dtype, torch.dtype] | None, training: bool | None, queued: bool = False
+) -> Any:
+    """Move a model to the device, recast its tensors of one dtype to another, and set its mode.
+
+    With `queued`, the copies to a GPU may still be waiting on the current stream.
+    """
     if not isinstance(model, torch.nn.Module):
         return model
     if any(tensor.device.type != device for _, tensor, _ in model_tensors(model)):
-        model = model.to(device)
+        plain = queued and device == "cuda" and type(model).to is torch.nn.Module.to
+        model = model.to(device, non_blocking=True) if plain else model.to(device)
     if cast:
         old, new = cast
         model._apply(lambda tensor: tensor.to(new) if tensor.dtype == old else tensor)

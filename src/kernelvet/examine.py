@@ -12,6 +12,7 @@ from kernelvet import counterexample
 from kernelvet._version import __version__
 from kernelvet.errors import KernelvetError, UnusableReference, one_line
 from kernelvet.gates import GATES
+from kernelvet.gates.gate import LAST
 from kernelvet.hardware import DEFAULT_ARCH
 from kernelvet.judge import baseline
 from kernelvet.judge.lab import Lab
@@ -51,12 +52,14 @@ def examine(
     progress: Progress,
     replay: Callable[[str], str],
     runners: Runners,
+    interlude: Callable[[], None] = lambda: None,
 ) -> Report:
+    """`interlude` may use the runner before the last stage of gates, if the check gets so far."""
     started = time.monotonic()
     outcome = _Outcome()
     with undisturbed(options.device):
         try:
-            _run(task, candidate, options, runners, progress, outcome)
+            _run(task, candidate, options, runners, progress, outcome, interlude)
         except KernelvetError:
             raise
         except Exception as error:
@@ -100,7 +103,13 @@ def _our_fault(error: Exception) -> str:
 
 
 def _run(
-    task: Task, candidate: Candidate, options: Options, runners: Runners, progress: Progress, outcome: _Outcome
+    task: Task,
+    candidate: Candidate,
+    options: Options,
+    runners: Runners,
+    progress: Progress,
+    outcome: _Outcome,
+    interlude: Callable[[], None],
 ) -> None:
     progress("reference", "")
     reference = reference_for(task, options.seed, options.device)
@@ -140,6 +149,8 @@ def _run(
     for name in sorted(options.gates, key=lambda name: GATES[name].stage):
         lab.progress = lambda words, name=name: progress(name, words)  # type: ignore[misc]
         progress(name, "")
+        if GATES[name].stage == LAST:
+            lab.aside(interlude)
         try:
             outcome.gates[name] = GATES[name].run(lab)
         except Exception as error:

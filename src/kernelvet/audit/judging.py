@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 import shlex
@@ -47,7 +48,7 @@ def is_current(row: Row, item: Item, settings: Settings) -> bool:
     """Whether a stored row needs no more work."""
     if row.get("sha256") != item.hashes:
         return False
-    return "error" in row or not (_stale_gates(row, settings) or _stale_profiles(row, settings))
+    return "error" in row or not (_stale_gates(row, settings) or _stale_profiles(row["judgements"], settings))
 
 
 def _stale_gates(row: Row | None, settings: Settings) -> tuple[str, ...]:
@@ -56,8 +57,7 @@ def _stale_gates(row: Row | None, settings: Settings) -> tuple[str, ...]:
     return tuple(name for name in settings.gates if versions.get(name) != GATES[name].version)
 
 
-def _stale_profiles(row: Row | None, settings: Settings) -> list[str]:
-    stored = row["judgements"] if row else {}
+def _stale_profiles(stored: dict[str, Any], settings: Settings) -> list[str]:
     wanted = ("standard", *settings.profiles)
     return [name for name in wanted if stored.get(name, {}).get("version") != profiles.VERSIONS[name]]
 
@@ -108,18 +108,21 @@ class _Bench:
         )
 
     def row(self, earlier: Row | None) -> Row:
-        settings = self.settings
+        self.judgements = dict(earlier["judgements"] if earlier else {})
         with Runners(self.task, self.candidate, self.options) as runners:
             row = self._amended(earlier, runners) if earlier else None
             row = row or self._whole(runners)
-            judgements = dict(earlier["judgements"] if earlier else {})
-            for name in _stale_profiles(earlier, settings):
-                judgements[name] = self._profile(name, runners)
-        return row | {"judgements": judgements}
+            self._other_judgements(runners)
+        return row | {"judgements": self.judgements}
+
+    def _other_judgements(self, runners: Runners) -> None:
+        for name in _stale_profiles(self.judgements, self.settings):
+            self.judgements[name] = self._profile(name, runners)
 
     def _check(self, gates: tuple[str, ...], runners: Runners) -> Row:
         options = replace(self.options, gates=gates)
-        return examine(self.task, self.candidate, options, lambda step, words: None, self._replay, runners).to_dict()
+        others = functools.partial(self._other_judgements, runners)
+        return examine(self.task, self.candidate, options, lambda *_: None, self._replay, runners, others).to_dict()
 
     def _whole(self, runners: Runners) -> Row:
         report, device = self._check(self.settings.gates, runners), self.settings.device

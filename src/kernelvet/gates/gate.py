@@ -21,6 +21,8 @@ from kernelvet.report.model import Finding, GateResult, Severity, Status
 from kernelvet.task.task import OWN
 from kernelvet.tensors import HALVES
 
+LAST = 4  # the stage of a gate that often ends the runner, which is costly to start again
+
 _MOST_FAILURES = 3
 _MOST_WORK_TO_REPEAT = 4 * 10**8  # by the CPU interpreter
 _MOST_INPUTS_IN_TURN = 6

@@ -23,7 +23,7 @@ from dataclasses import replace
 import torch
 
 from kernelvet.gates.findings import finding_for
-from kernelvet.gates.gate import Gate, Inquiry
+from kernelvet.gates.gate import LAST, Gate, Inquiry
 from kernelvet.judge import huge
 from kernelvet.judge.trial import Trial
 from kernelvet.probes.layouts import APART
@@ -45,6 +45,7 @@ def inspect(inquiry: Inquiry) -> None:
     lab, base = inquiry.lab, inquiry.base
     if not inquiry.serves(base):
         return
+    lab.recover()
     halves = [d for d in inquiry.other_dtypes() if d in HALVES and lab.reference.inputs.dtype.itemsize > 2]
     dtypes = (*halves[-1:], None) if lab.options.device == "cuda" else (None,)
     if obstacle := _long_batch(inquiry, dtypes):
@@ -154,4 +155,4 @@ def _convict(inquiry: Inquiry, trial: Trial) -> bool:
     return True
 
 
-GATE = Gate("MEM-05", "index past 2^31", 1, __doc__, inspect)
+GATE = Gate("MEM-05", "index past 2^31", 1, __doc__, inspect, stage=LAST)

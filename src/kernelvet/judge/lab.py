@@ -23,7 +23,7 @@ from kernelvet.oracle.compare import Comparison, judge
 from kernelvet.oracle.expectation import Outputs
 from kernelvet.oracle.noise import Model
 from kernelvet.oracle.trace import TooCostly
-from kernelvet.probes.probe import PAST_INT32, SPOILING, TIMED, Call, Probe
+from kernelvet.probes.probe import FENCED, PAST_INT32, SPOILING, TIMED, Call, Probe
 from kernelvet.report.model import Finding
 from kernelvet.runner.execution import Execution
 from kernelvet.runner.process import Limits, Runner
@@ -138,6 +138,19 @@ class Lab:
         if spoiled:
             self.runner.load(self.limits())
         return spoiled
+
+    def aside(self, work: Callable[[], None]) -> None:
+        """Let other work use the runner, on its own time and with its own hangs."""
+        started, hangs = time.monotonic(), self.runner.hangs
+        work()
+        self.deadline, self.runner.hangs = self.deadline + time.monotonic() - started, hangs
+
+    def recover(self) -> None:
+        """Replace the runner only if spoiling has harmed what the candidate keeps."""
+        if self._spoiled and self.runner.running and self.run(self.base).explained:
+            again = self._trial(self.run(self.base).probe, self.plan(self.base))
+            if not again.explained:
+                self.refresh()
 
     def control(self, probe: Probe) -> Trial:
         """The probe with the reference in the candidate's place, for faults that may be PyTorch's or the task's."""
@@ -345,7 +358,10 @@ class Lab:
         returned = 8 * (measure.largest if measure else SMALL) * 2 * min(len(request["calls"]), 8)
         payload = returned + sum(tensor.nbytes for tensor in tensors_in(request))
         if probe.watch not in PAST_INT32 or self.options.device != "cuda":
-            return self._ask(request, self._compile_seconds(probe), payload)
+            execution = self._ask(request, self._compile_seconds(probe), payload)
+            if probe.watch in FENCED and execution.status == "crashed":
+                return self._ask(request | {"attribute": True}, self._compile_seconds(probe), payload)
+            return execution
         if self._is_control and probe in self.reference.controls:
             return self.reference.controls[probe]
         execution = huge.when_there_is_room(lambda: self._ask(request, _SIDE_COMPILE_SECONDS, payload), request)

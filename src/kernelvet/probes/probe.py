@@ -29,6 +29,7 @@ Watch = Literal[
     "timer",
     "settled",
 ]
+FENCED = ("end fence", "start fence")
 PAST_INT32 = ("huge", "huge, summed", "far")
 STREAMED = ("stream", "held back")
 TIMED = ("timer", "settled")  # launches are not counted there

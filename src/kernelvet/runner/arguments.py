@@ -24,6 +24,9 @@ class Memory:
     before: torch.Tensor | None = None
     after: torch.Tensor | None = None
 
+    def untouched(self) -> list[torch.Tensor]:
+        return [band.min() == FILLER for band in (self.before, self.after) if band is not None and len(band)]
+
     def overruns(self) -> Iterator[str]:
         for band, side in ((self.before, "before the start"), (self.after, "past the end")):
             if band is not None and bool((band != FILLER).any()):
@@ -32,7 +35,7 @@ class Memory:
     def holding(self, tensor: torch.Tensor, offset: int = 0) -> torch.Tensor:
         flat = span(tensor.detach())
         inner = torch.empty(0, dtype=tensor.dtype, device=self.storage.device)
-        inner.set_(self.storage, offset, flat.shape, (1,)).copy_(flat)
+        inner.set_(self.storage, offset, flat.shape, (1,)).copy_(flat, non_blocking=True)
         return inner.set_(self.storage, offset, tensor.shape, tensor.stride())
 
 
@@ -52,6 +55,7 @@ class _Placed:
     tensor: torch.Tensor  # the candidate's
     window: torch.Tensor  # the same bytes, whatever the candidate does to its tensor's shape
     original: torch.Tensor
+    copy: torch.Tensor  # of the window, as it was given
 
 
 class Arguments:
@@ -66,7 +70,9 @@ class Arguments:
             offset = offsets[len(self._placed)] if offsets else 0
             memory = allocate(span(original).nbytes + offset * original.element_size())
             tensor = memory.holding(original, offset)
-            self._placed.append(_Placed(labels.get(id(original), "an input"), memory, tensor, span(tensor), original))
+            window = span(tensor)
+            copy = window.clone() if window.is_cuda else span(original)
+            self._placed.append(_Placed(labels.get(id(original), "an input"), memory, tensor, window, original, copy))
             return tensor
 
         self.values: list[Any] = map_tensors(place, values)
@@ -76,13 +82,22 @@ class Arguments:
         for placed, values in zip(self._placed, spans):
             placed.window.copy_(values)
 
+    def untouched(self) -> list[torch.Tensor]:
+        """Flags that cost no wait for the device until they are read."""
+        flags = []
+        for placed in self._placed:
+            now, then = placed.tensor, placed.original
+            same = (_words(placed.window) == _words(placed.copy)).all()
+            flags += [same & ((now.shape, now.dtype) == (then.shape, then.dtype)), *placed.memory.untouched()]
+        return flags
+
     def changes(self) -> list[tuple[str, str]]:
         found = []
         for placed in self._placed:
             now, then = placed.tensor, placed.original
             if (now.shape, now.dtype) != (then.shape, then.dtype):
                 found.append((placed.name, f"{then.dtype}{list(then.shape)} became {now.dtype}{list(now.shape)}"))
-            elif not torch.equal(as_bytes(placed.window), as_bytes(span(then)).to(now.device)):
+            elif not torch.equal(as_bytes(placed.window), as_bytes(placed.copy)):
                 window = placed.window.to("cpu", copy=True)
                 after = window.as_strided(then.shape, then.stride())
                 if change := difference(then, after):
@@ -93,6 +108,11 @@ class Arguments:
 
     def strays(self) -> list[str]:
         return [f"writes {side} of {placed.name}" for placed in self._placed for side in placed.memory.overruns()]
+
+
+def _words(tensor: torch.Tensor) -> torch.Tensor:
+    data = as_bytes(tensor)
+    return data.view(torch.int32) if tensor.element_size() % 4 == 0 and len(data) else data
 
 
 def difference(before: torch.Tensor, after: torch.Tensor) -> str | None:

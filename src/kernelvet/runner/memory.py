@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._library.custom_ops import OPDEFS
 
+from kernelvet.runner import waiting
 from kernelvet.task.measure import arithmetic
 from kernelvet.tensors import FILLER, UNINITIALISED, Watcher, call_like_a_gpu, op_name, tensors_in
 
@@ -65,7 +66,7 @@ class MemoryWatcher(Watcher):
             if self.fill and is_plain(result):
                 result.untyped_storage().fill_(self.filler)
                 if result.is_cuda and not capturing():
-                    torch.cuda.current_stream().synchronize()  # The kernel may write it from another stream.
+                    waiting.hand_over()
         elif name in ("_to_copy", "copy_", "_local_scalar_dense"):
             source = args[name == "copy_"]
             on_device = isinstance(source, torch.Tensor) and source.is_cuda

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from kernelvet.runner import waiting
 from kernelvet.runner.memory import WorkMeter, capturing, is_plain
 from kernelvet.tensors import UNINITIALISED, as_bytes, op_name, tensors_in
 
@@ -48,7 +49,7 @@ class Provenance(WorkMeter):
         self._finish()
 
     def _finish(self) -> None:
-        if self.device == "cuda" and not capturing():
+        if self.device == "cuda" and not (capturing() or waiting.one_stream):
             torch.cuda.synchronize()
 
     def adopt(self, value: Any, filled: bool = True) -> None:

@@ -22,13 +22,14 @@ import triton.testing
 from kernelvet import construction
 from kernelvet.errors import one_line
 from kernelvet.hardware import DEFAULT_ARCH, SHARED_MEMORY
-from kernelvet.runner import cpu, fence, profiles, wire
+from kernelvet.runner import cpu, fence, profiles, stages, waiting, wire
 from kernelvet.runner.failures import classify
 from kernelvet.runner.kernels import Kernels
 from kernelvet.runner.resources import extension_resources, triton_resources
 from kernelvet.runner.tampering import Tampering
+from kernelvet.runner.waiting import finish_launches
 from kernelvet.runner.ways import WAYS
-from kernelvet.runner.ways.ordinary import Message, finish_launches
+from kernelvet.runner.ways.ordinary import Message
 from kernelvet.tensors import SPLIT_SUMS_IN_16_BITS, return_device_memory, seed_all
 
 _MODULE = "kernelvet_candidate"
@@ -105,6 +106,8 @@ class _Worker:
         self.interpreter: cpu.Interpreter | None = None
         self._pretence = contextlib.ExitStack()
         if self.device == "cuda":
+            waiting.spare_the_core()
+            stages.reuse_results()
             torch.zeros(1, device="cuda")
             triton.runtime.driver.active.get_current_target()  # If Triton cannot start, no kernel is to blame.
             os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
@@ -141,6 +144,7 @@ class _Worker:
         def step() -> Message:
             seed_all(0, self.device)
             if request["pickled"] is None:
+                waiting.one_stream = waiting.keeps_to_one_stream(request["code"])
                 self.build = getattr(self._import(request["code"], request["folder"]), request["entry"])
                 return {}
             loaded = pickle.loads(request["pickled"])
@@ -185,7 +189,7 @@ class _Worker:
     def run(self, request: Message) -> Message:
         def build() -> Any:
             model = construction.construct(self._builder(request), request["overrides"])
-            return construction.place(model, self.device, request["cast"], request["training"])
+            return construction.place(model, self.device, request["cast"], request["training"], waiting.one_stream)
 
         way = WAYS[request.get("watch", "")](request, self.device, self.kernels)
         reply = self._attempt(lambda: way.run(build), request)

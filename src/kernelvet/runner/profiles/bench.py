@@ -19,7 +19,7 @@ from kernelvet.errors import one_line
 from kernelvet.runner.failures import classify
 from kernelvet.runner.kernels import Kernels
 from kernelvet.runner.signals import CannotJudge, TooSlow
-from kernelvet.runner.ways.ordinary import finish_launches
+from kernelvet.runner.waiting import finish_launches
 from kernelvet.task.kernelbench import constructor_arguments
 from kernelvet.tensors import SPLIT_SUMS_IN_16_BITS, Watcher, flag, map_tensors, seed_all
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from kernelvet.runner.ways.ordinary import Message, Way, finish_launches
+from kernelvet.runner.waiting import finish_launches
+from kernelvet.runner.ways.ordinary import Message, Way
 from kernelvet.tensors import INT32_END, map_tensors, spreadable, tensors_in
 
 _ALIGNMENT = 64  # elements

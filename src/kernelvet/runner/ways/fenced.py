@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kernelvet.construction import model_tensors
-from kernelvet.runner import fence
+from kernelvet.runner import fence, waiting
 from kernelvet.runner.arguments import Arguments, Memory
 from kernelvet.runner.execution import IN_PYTORCH
 from kernelvet.runner.kernels import Kernels
@@ -22,17 +22,20 @@ _MOST_BYTES = 2**31
 
 
 class _Moving(MemoryWatcher):
-    def __init__(self, move: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """`attribute` waits around each of PyTorch's operations, so that a fault in one is known to be PyTorch's."""
+
+    def __init__(self, move: Callable[[torch.Tensor], torch.Tensor], attribute: bool) -> None:
         super().__init__()
         self.move = move
+        self.wait = torch.cuda.synchronize if attribute or not waiting.one_stream else lambda: None
 
     def stock(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func.is_view or capturing():
             return super().stock(func, args, kwargs)
-        torch.cuda.synchronize()
+        self.wait()
         try:
             result = super().stock(func, args, kwargs)
-            torch.cuda.synchronize()
+            self.wait()
         except RuntimeError as error:
             if "CUDA" in str(error) and not isinstance(error, torch.OutOfMemoryError):
                 raise DeviceFault(IN_PYTORCH) from None
@@ -46,7 +49,7 @@ class _Moving(MemoryWatcher):
 class Fenced(Way):
     def __init__(self, request: Message, device: str, kernels: Kernels) -> None:
         super().__init__(request, device, kernels)
-        self.watcher = _Moving(self._moved)
+        self.watcher = _Moving(self._moved, request.get("attribute", False))
         self.held: list[tuple[str, Memory]] = []
         self.in_pytorch = False
 
@@ -61,7 +64,7 @@ class Fenced(Way):
             return tensor
         self.held.append((f"a tensor of shape {list(tensor.shape)}", memory := self.allocate(size)))
         moved = memory.holding(tensor)
-        torch.cuda.synchronize()
+        waiting.hand_over()
         return moved
 
     def run(self, build: Callable[[], Any]) -> Message:
@@ -82,6 +85,9 @@ class Fenced(Way):
             raise
         finally:
             self.held.clear()
+
+    def untouched(self, arguments: Arguments) -> list[torch.Tensor]:
+        return super().untouched(arguments) + [flag for _, memory in self.held for flag in memory.untouched()]
 
     def inspect(self, arguments: Arguments) -> None:
         super().inspect(arguments)

@@ -8,20 +8,15 @@ from typing import Any
 import torch
 
 from kernelvet import calling
+from kernelvet.runner import waiting
 from kernelvet.runner.arguments import Arguments, Memory, difference, guarded
 from kernelvet.runner.kernels import Kernels
 from kernelvet.runner.memory import MemoryWatcher
+from kernelvet.runner.waiting import all_true, finish_launches
 from kernelvet.tensors import FILLER, seed_all, span, tensors_in
 
 Message = dict[str, Any]
 Outputs = dict[str, torch.Tensor]
-
-
-def finish_launches(device: str) -> None:
-    """A failed launch in an extension is reported by the next launch, so make one."""
-    if device == "cuda":
-        torch.ones(1, device="cuda")
-        torch.cuda.synchronize()
 
 
 class Way:
@@ -43,10 +38,14 @@ class Way:
             self.begin(model, seed, training)
             with self.watcher:
                 outputs = self.call(model, arguments.values)
+            if not waiting.one_stream:
+                finish_launches(self.device)
+            clean = all_true(self.untouched(arguments))
             finish_launches(self.device)
             returned.append(outputs)
             snapshots.append(self.snapshot(outputs))
-            self.inspect(arguments)
+            if not clean:
+                self.inspect(arguments)
         elsewhere = [(name, out.device) for name, out in returned[-1].items() if out.device.type != self.device]
         return {
             "calls": snapshots,
@@ -69,7 +68,10 @@ class Way:
 
     def arguments(self, sample: int) -> Arguments:
         request = self.request
-        return Arguments(request["inputs"][sample], request["names"], self.allocate, request.get("offsets", ()))
+        arguments = Arguments(request["inputs"][sample], request["names"], self.allocate, request.get("offsets", ()))
+        if self.device == "cuda":
+            waiting.hand_over()
+        return arguments
 
     def staged(self) -> list[list[torch.Tensor]]:
         """Each sample's memory, on the device, for `Arguments.overwrite`."""
@@ -98,6 +100,10 @@ class Way:
             ]:
                 self.disguised = f"{name} carries its own {methods[0]} method"
         return outputs | calling.afterwards(inputs, self.request["names"], self.request.get("afterwards", ()))
+
+    def untouched(self, arguments: Arguments) -> list[torch.Tensor]:
+        """Flags on the device that are all true if `inspect` would find nothing."""
+        return arguments.untouched()
 
     def inspect(self, arguments: Arguments) -> None:
         self.changed = dict(arguments.changes()) | self.changed

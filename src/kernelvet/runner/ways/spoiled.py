@@ -15,7 +15,8 @@ import torch
 
 from kernelvet.construction import model_tensors
 from kernelvet.runner.provenance import Key, Provenance, Write
-from kernelvet.runner.ways.ordinary import Message, Outputs, Way, finish_launches
+from kernelvet.runner.waiting import finish_launches
+from kernelvet.runner.ways.ordinary import Message, Outputs, Way
 
 _SAMPLED = 8
 # Each is exact in both 16-bit dtypes.

@@ -17,10 +17,10 @@ import torch
 
 from kernelvet.runner.kernels import Kernels
 from kernelvet.runner.memory import MemoryWatcher, capturing
-from kernelvet.runner.ways.ordinary import Message, Way, finish_launches
+from kernelvet.runner.waiting import finish_launches, pause
+from kernelvet.runner.ways.ordinary import Message, Way
 from kernelvet.tensors import same_bits
 
-_CYCLES_PER_SECOND = 2e9
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.2
 
 
@@ -50,7 +50,7 @@ class Streamed(Way):
             time.sleep(_LONGEST_PAUSE)
         if self.stream and not capturing() and (stream := torch.cuda.current_stream()) not in self.delayed:
             self.delayed.add(stream)
-            torch.cuda._sleep(int(3 * self.pause * _CYCLES_PER_SECOND))
+            pause(3 * self.pause)
 
     @contextlib.contextmanager
     def _launching(self, tensors: list[torch.Tensor]) -> Iterator[None]:
@@ -68,7 +68,7 @@ class Streamed(Way):
             self.delayed, threads = {threading.current_thread(), self.stream}, set(threading.enumerate())
             with torch.cuda.stream(self.stream) if self.stream else contextlib.nullcontext():
                 if self.stream:
-                    torch.cuda._sleep(int(self.pause * _CYCLES_PER_SECOND))
+                    pause(self.pause)
                 started = time.monotonic()
                 arguments.overwrite(samples[sample])
                 with self.watcher:

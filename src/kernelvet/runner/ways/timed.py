@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from kernelvet.runner.ways.ordinary import Message, Way, finish_launches, on_host
+from kernelvet.runner.waiting import finish_launches
+from kernelvet.runner.ways.ordinary import Message, Way, on_host
 
 
 class Timed(Way):

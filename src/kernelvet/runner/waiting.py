@@ -1,0 +1,71 @@
+"""Waiting for the GPU as seldom as is safe.
+
+Processes take turns on a GPU, so on a shared one each wait lasts until the neighbours have had theirs: milliseconds.
+A candidate that keeps to one stream needs no wait between our work and its own, since the stream orders them.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import ctypes
+import re
+
+import torch
+
+_PLAIN_IMPORTS = {"torch", "triton", "math", "typing", "functools", "itertools", "collections", "numpy", "__future__"}
+_OTHER_STREAMS = re.compile(
+    r"stream|graph|compile|extension|library|^ops$|inductor|dynamo|import|^exec$", re.IGNORECASE
+)
+_SLEEP_WHILE_WAITING = 4  # CU_CTX_SCHED_BLOCKING_SYNC
+
+one_stream = False
+
+
+def keeps_to_one_stream(code: str) -> bool:
+    """No verdict rests on this. A candidate that hides another stream can only make its own probes fail."""
+    names, imports = set(), set()
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.Import):
+            imports |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            imports |= {f"{node.module}.{alias.name}" for alias in node.names}
+        elif isinstance(node, ast.Name | ast.Attribute):
+            names.add(node.id if isinstance(node, ast.Name) else node.attr)
+    names |= {part for name in imports for part in name.split(".")}
+    plain = {name.partition(".")[0] for name in imports} <= _PLAIN_IMPORTS
+    return plain and not any(map(_OTHER_STREAMS.search, names))
+
+
+def hand_over() -> None:
+    """Our work on the device must be done before the candidate touches it from another stream."""
+    if not one_stream:
+        torch.cuda.current_stream().synchronize()
+
+
+def finish_launches(device: str) -> None:
+    """A failed launch in an extension is reported by the next launch, so make one."""
+    if device == "cuda":
+        if not one_stream:
+            torch.ones(1, device="cuda")
+        torch.cuda.synchronize()
+
+
+def all_true(flags: list[torch.Tensor]) -> bool:
+    return not flags or bool(torch.stack(flags).all())
+
+
+def pause(seconds: float) -> None:
+    """Hold the current stream up with a sleep on the host. A kernel that spins would hold up the neighbours too."""
+    sleep = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p)
+    stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+    if ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc(stream, sleep, ctypes.c_void_p(int(seconds * 1e6))):
+        torch.cuda._sleep(int(seconds * 2e9))
+
+
+def spare_the_core() -> None:
+    """Call before CUDA starts. By default a wait spins."""
+    with contextlib.suppress(OSError, AttributeError):
+        driver, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+        if not driver.cuInit(0) and not driver.cuDeviceGet(ctypes.byref(device), 0):
+            driver.cuDevicePrimaryCtxSetFlags_v2(device, _SLEEP_WHILE_WAITING)
