@@ -25,6 +25,7 @@ __all__ = ["Crowded", "judge", "prepare_worker"]
 
 _MOST_BYTES = 40 * 2**20  # of tensors that are kept; a worker's answer is limited
 _SECONDS_TO_BUILD = 660.0
+_ENDINGS = {0: "the script shows no fault", 1: "the script shows a difference"}
 _NO_ROOM = ("out of memory", "free device memory", "ALLOC_FAILED")
 
 
@@ -95,7 +96,7 @@ def _ran(folder: Path, settings: Settings, expected: int) -> dict[str, Any]:
     kept = [path for path in paths if path.stat().st_size <= _MOST_BYTES]
     files = {path.name: base64.b64encode(path.read_bytes()).decode() for path in kept}
     status, output = run_script(folder / SCRIPT, settings.device, settings.timeout + _SECONDS_TO_BUILD)
-    why = [] if status == expected else [f"the script {'ran' if status in (0, 1) else 'went wrong'}: status {status}"]
+    why = [] if status == expected else [_ENDINGS.get(status, f"the script went wrong, with status {status}")]
     why += [f"its tensors are over {_MOST_BYTES // 2**20} MiB, and were not kept"] * (kept != paths)
     script = "reproduced" if status == expected else "not reproduced"
     return {"script": script, "why": "; ".join(why), "output": output, "files": files}
