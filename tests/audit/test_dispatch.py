@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import deque
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,6 +28,13 @@ from kernelvet.errors import UsageError
 GIB = 2**30
 CROWDED = "if not alone: raise Crowded"
 FAILS = "standard = 'fail'"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def unsynced():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
 
 
 class Worker:
@@ -56,7 +64,7 @@ class Worker:
 
 class Crew:
     def __init__(self, places="00", broken=False):
-        self.all, self.calls, self.broken = [Worker(self, place) for place in places], [], broken
+        self.all, self.calls, self.broken = [Worker(self, place) for place in places], deque(maxlen=100), broken
 
     def has_gpu(self):
         return False
