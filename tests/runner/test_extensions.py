@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kernelvet.runner.extensions import headers, lean_first, scope
 
 SOURCE = """
+#include <numeric>
 torch::Tensor scaled(const torch::Tensor& x, float scale, int shift, bool negate) {
     TORCH_CHECK(x.dim() == 1, "needs one axis, not ", x.sizes());
     auto y = torch::empty_like(x);
@@ -29,6 +30,10 @@ std::tuple<torch::Tensor, int64_t> filled(int64_t n, c10::optional<torch::Tensor
     return {bias ? torch::relu_(y.add_(*bias)) : y, n};
 }
 std::vector<at::Tensor> both(at::Tensor x) { return {x.sum(0), at::Tensor(), std::get<0>(torch::max(x, 0))}; }
+double total(const std::vector<int64_t>& sizes, std::tuple<int, double> line) {
+    return std::accumulate(sizes.begin(), sizes.end(), 0) * std::get<0>(line) + std::get<1>(line);
+}
+int nothing() { return 7; }
 void trouble(size_t kind) {
     if (kind == 0) TORCH_WARN("take care");
     if (kind == 1) TORCH_CHECK_INDEX(false, "too far");
@@ -36,7 +41,7 @@ void trouble(size_t kind) {
     if (kind == 3) throw 3;
 }
 """
-FUNCTIONS = ["scaled", "filled", "both", "trouble"]
+FUNCTIONS = ["scaled", "filled", "both", "total", "nothing", "trouble"]
 X = torch.tensor([-1.5, 2.25])
 NUMBERS = (2, 2.5, True, None, "2", 2**31, -1, 2**70, np.float32(1.5), np.int64(3), torch.tensor(2.5), X, [1])
 CALLS = [
@@ -46,6 +51,9 @@ CALLS = [
     *[("scaled", (X, 2, 1, value)) for value in NUMBERS],
     *[("filled", args) for args in ((2, None), (2, X), (3, X), (-1, None), (2,), (2, None, None))],
     *[("both", (x,)) for x in (X, X.clone().requires_grad_(), X[:0])],
+    *[("total", (sizes, (2, 0.5))) for sizes in ([1, 2], X.shape, {3}, range(4), [], [1.5], "12", b"1", 1, {1: 2})],
+    *[("total", ([1], line)) for line in ([2, 1], (2,), (2, 1, 0), (2.5, 1), {2, 1}, None)],
+    *[("nothing", args) for args in ((), (1,))],
     *[("trouble", (kind,)) for kind in (0, 1, 2, 3, 4, -1)],
 ]
 
@@ -63,11 +71,12 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def lean(folder):
-    return build(lean_first(cpp_extension.load_inline), folder, "sample")
+    library = build(lean_first(cpp_extension.load_inline), folder, "sample")
+    assert Path(library.__file__).parent.name.startswith("lean-")
+    return library
 
 
 def test_a_lean_extension_computes_and_raises(lean):
-    assert Path(lean.__file__).parent.name.startswith("lean-")
     assert lean.scaled(X, 1, 1, True).tolist() == [-2.5, -3.25]  # `abs` is not the integer one.
     values, count = lean.filled(2, -X)
     assert (values.tolist(), values.dtype, count) == ([3.5, 0], torch.float32, 2)

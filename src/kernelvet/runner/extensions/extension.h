@@ -1,5 +1,5 @@
 // Stands in for torch/extension.h, with just enough of pybind11 for the module that `load_inline` writes.
-// Arguments may be tensors, numbers and optionals; results may also be vectors and tuples. Others do not compile.
+// It passes tensors, numbers, vectors and tuples of them, and optional arguments. Other types do not compile.
 #include <torch/csrc/python_headers.h>
 #include <torch/cuda.h>
 #include <torch/types.h>
@@ -73,6 +73,35 @@ static bool take(PyObject* given, T& value) {
   return in_range && !PyErr_Occurred();
 }
 
+using Owned = std::unique_ptr<PyObject, void (*)(PyObject*)>;
+
+template <class T>
+static bool take(PyObject*, std::vector<T>&);
+template <class T>
+static bool take(PyObject*, std::optional<T>&);
+
+template <class... T>
+static bool take(PyObject* given, std::tuple<T...>& values) {
+  Owned items(PySequence_Check(given) ? PySequence_Tuple(given) : nullptr, Py_DecRef);
+  if (!items || PyTuple_Size(items.get()) != sizeof...(T)) return false;
+  Py_ssize_t i = 0;
+  return std::apply([&](T&... value) { return (take(PyTuple_GetItem(items.get(), i++), value) && ...); }, values);
+}
+
+template <class T>
+static bool take(PyObject* given, std::vector<T>& values) {
+  bool listable = PySequence_Check(given) || PyGen_Check(given) || PyAnySet_Check(given);
+  for (const char* name : {"map", "zip", "dict_keys", "dict_values", "dict_items"}) {
+    listable |= !strcmp(Py_TYPE(given)->tp_name, name);
+  }
+  if (!listable || PyUnicode_Check(given) || PyBytes_Check(given)) return false;
+  Owned items(PySequence_Tuple(given), Py_DecRef);
+  for (Py_ssize_t i = 0; items && i < PyTuple_Size(items.get()); ++i) {
+    if (!take(PyTuple_GetItem(items.get(), i), values.emplace_back())) return false;
+  }
+  return bool(items);
+}
+
 template <class T>
 static bool take(PyObject* given, std::optional<T>& value) {
   return given == Py_None || take(given, value.emplace());
@@ -123,8 +152,7 @@ struct Bound<Result(Argument...)> {
   template <size_t... I>
   PyObject* call(PyObject* args, PyObject* kwargs, std::index_sequence<I...>) {
     std::tuple<std::decay_t<Argument>...> values;
-    bool positional = PyTuple_Size(args) == sizeof...(I) && !(kwargs && PyDict_Size(kwargs));
-    if (!positional || !(take(PyTuple_GetItem(args, I), std::get<I>(values)) && ...)) {
+    if ((kwargs && PyDict_Size(kwargs)) || !take(args, values)) {
       PyErr_Clear();
       return PyErr_Format(PyExc_TypeError,
                           "%s(): incompatible function arguments. The following argument types are supported:\n"

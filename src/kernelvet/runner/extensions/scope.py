@@ -20,7 +20,7 @@ _NEEDS_EVERYTHING = re.compile(
     r"|\bnamespace\s+(?:at|c10|torch|std)\b"
     r"|\b(?:[DV]?LOG|D?CHECK|TENSOR|py|pybind11|PYBIND11_\w+|TORCH_LIBRARY\w*|requires_grad(?!\(false\)))\b"
     r"|#\s*(?:el)?if.*\b(?:AT|C10|CAFFE2?|FMT|TORCH)_"
-    r"|\b(?:torch|at)::(?:nn|autograd|indexing|jit|native|fft|special|tensor|cat)\b"
+    r"|\b(?:torch|at)::(?:nn|autograd|indexing|jit|native|fft|special|tensor|cat|stack)\b|\.index(?:_put_)?\("
 )
 
 
