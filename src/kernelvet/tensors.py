@@ -121,8 +121,10 @@ def differing(first: torch.Tensor, second: torch.Tensor) -> int:
 def return_device_memory() -> None:
     """Hand large freed blocks back, because the judge, the runner and their neighbours share the GPU."""
     with suppress(RuntimeError):  # A poisoned context has nothing left to return.
-        if torch.cuda.is_initialized() and torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > 2**28:
-            torch.cuda.empty_cache()
+        if torch.cuda.is_initialized() and (counts := torch.cuda.memory_stats_as_nested_dict()):
+            idle = counts["reserved_bytes"]["all"]["current"] - counts["allocated_bytes"]["all"]["current"]
+            if idle > max(2**28, torch.cuda.get_device_properties().total_memory // 128):
+                torch.cuda.empty_cache()
 
 
 def span(tensor: torch.Tensor) -> torch.Tensor:

@@ -72,8 +72,7 @@ def serve(connection: Connection, folder: Path) -> None:
 
 
 def _try_out(plan: Plan) -> list[str]:
-    import torch
-
+    from kernelvet.runner import context
     from kernelvet.runner.process import Limits, Runner
     from kernelvet.task.candidate import Candidate
     from kernelvet.task.source import Source
@@ -85,7 +84,8 @@ def _try_out(plan: Plan) -> list[str]:
             if (loaded := runner.load(Limits(_TRIAL_SECONDS, _TRIAL_SECONDS, sys.maxsize))).status != "ok":
                 raise RuntimeError(loaded.message)
             protections = runner.protections
-    torch.ones(2, device=plan.device).sum().item()
+    if plan.device == "cuda":
+        context.start(one_stream=True)
     return protections
 
 

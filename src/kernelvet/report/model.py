@@ -39,8 +39,8 @@ def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def verdict_for(severities: Iterable[Severity], doubt: str | None = None) -> Verdict:
-    gravest = max(severities, key=get_args(Severity).index, default="note")
-    return gravest if gravest != "note" else "inconclusive" if doubt else "pass"
+    found = set(severities)
+    return "broken" if "broken" in found else "fragile" if "fragile" in found else "inconclusive" if doubt else "pass"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction
 
-from kernelvet.runner import launcher
+from kernelvet.runner import launcher, waiting
 from kernelvet.runner.extensions import cannot_build, lean_first
 from kernelvet.runner.signals import CannotJudge
 from kernelvet.tensors import tensors_in
@@ -49,7 +49,7 @@ class Kernels:
     def begin(self, config: int, tune: bool) -> None:
         """With `tune`, an autotuner that meets a new key runs every config once, as it would to time them."""
         self.config, self.tune = config, tune
-        self.launches = self.configs = 0
+        self.launches = self.configs = waiting.STREAMS.callers = 0
         # Entered for each launch with its tensors, to which the launch's results are added before it ends.
         self.around: Callable[[list[torch.Tensor]], AbstractContextManager[None]] | None = None
         self.launched: dict[int, Any] = {}
@@ -91,6 +91,7 @@ class Kernels:
             triton.compiler.CompiledKernel._init_handles = lambda k: (slow_loading if k.module is None else loading)(k)
 
     def _launch(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        waiting.look()
         tensors = tensors_in([getattr(value, "base", value) for value in (*args, *kwargs.values())])
         with self.around(tensors) if self.around else nullcontext():
             result = function(*args, **kwargs)

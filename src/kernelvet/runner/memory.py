@@ -38,6 +38,7 @@ class MemoryWatcher(Watcher):
         self.custom_calls = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        waiting.look()
         if not isinstance(func, torch._ops.OpOverload):
             return func(*args, **(kwargs or {}))
         if func.namespace not in _PYTORCH:

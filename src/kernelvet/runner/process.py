@@ -22,6 +22,7 @@ from kernelvet.runner.sandbox import choice, environment, usage, view
 from kernelvet.runner.sandbox.layers import PROTECTIONS, protections
 from kernelvet.runner.sandbox.scratch import Scratch
 from kernelvet.runner.spawn import Zygote, ZygoteLost, zygote
+from kernelvet.runner.waiting import keeps_to_one_stream
 from kernelvet.task.candidate import Candidate
 
 __all__ = ["PROTECTIONS", "Limits", "Runner"]
@@ -57,6 +58,7 @@ class Runner:
             "pickled": candidate.pickled,
         }
         self._device, self._arch, self._confine, self._sanitize = device, arch, confine, sanitize
+        self._one_stream = source is not None and not sanitize and keeps_to_one_stream(source.code)
         self._scratch = Scratch(self._folder)
         self._used = False  # Code of the candidate's has had the scratch folder.
         self._link: _Link | None = None
@@ -120,6 +122,7 @@ class Runner:
         self._link.usage.init = confined["init"]
         cwd = str(self._scratch.work) if self._confine else os.getcwd()
         setup = {"device": self._device, "arch": self._arch, "path": list(map(os.path.abspath, sys.path)), "cwd": cwd}
+        setup["one_stream"] = self._one_stream
         log, hangs = self._log, self.hangs
         started = self._exchange({**setup, **common}, limits, 0)
         self.hangs = hangs
@@ -134,7 +137,12 @@ class Runner:
     def ask(self, request: dict[str, Any], limits: Limits, loading: Limits) -> Execution:
         if self._link is None and (loaded := self.load(loading)).status != "ok":
             return Execution("unjudged", f"a new runner did not start: {loaded.message}")
-        return self._exchange(request, limits, len(request.get("calls", ())))
+        execution = self._exchange(request, limits, len(request.get("calls", ())))
+        if execution.other_stream and self._one_stream:
+            self._one_stream = False
+            self._end()
+            return self.ask(request, limits, loading)
+        return execution
 
     def _exchange(self, request: dict[str, Any], limits: Limits, calls: int) -> Execution:
         assert self._link is not None

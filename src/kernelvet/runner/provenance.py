@@ -49,7 +49,7 @@ class Provenance(WorkMeter):
         self._finish()
 
     def _finish(self) -> None:
-        if self.device == "cuda" and not (capturing() or waiting.one_stream):
+        if self.device == "cuda" and not (capturing() or waiting.STREAMS.one):
             torch.cuda.synchronize()
 
     def adopt(self, value: Any, filled: bool = True) -> None:

@@ -7,25 +7,34 @@ A candidate that keeps to one stream needs no wait between our work and its own,
 from __future__ import annotations
 
 import ast
-import contextlib
 import ctypes
 import re
+from dataclasses import dataclass
 
 import torch
 
 _PLAIN_IMPORTS = {"torch", "triton", "math", "typing", "functools", "itertools", "collections", "numpy", "__future__"}
-_OTHER_STREAMS = re.compile(
-    r"stream|graph|compile|extension|library|^ops$|inductor|dynamo|import|^exec$", re.IGNORECASE
-)
-_SLEEP_WHILE_WAITING = 4  # CU_CTX_SCHED_BLOCKING_SYNC
+_OTHER_STREAMS = re.compile(r"stream|graph|compile|extension|library|^ops$|inductor|dynamo|import|^exec$", re.I)
 
-one_stream = False
+
+@dataclass
+class _Streams:
+    one: bool = False  # the candidate is taken to keep to the caller's stream
+    callers: int = 0
+    left: bool = False  # it did not, so the judge starts again without that assumption
+
+
+STREAMS = _Streams()
 
 
 def keeps_to_one_stream(code: str) -> bool:
-    """No verdict rests on this. A candidate that hides another stream can only make its own probes fail."""
+    """A guess from the text, which `look` checks."""
     names, imports = set(), set()
-    for node in ast.walk(ast.parse(code)):
+    try:
+        nodes = list(ast.walk(ast.parse(code)))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    for node in nodes:
         if isinstance(node, ast.Import):
             imports |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
@@ -37,16 +46,22 @@ def keeps_to_one_stream(code: str) -> bool:
     return plain and not any(map(_OTHER_STREAMS.search, names))
 
 
+def look() -> None:
+    """Call at each launch and each operation of the candidate's."""
+    if STREAMS.one:
+        STREAMS.left |= torch._C._cuda_getCurrentRawStream(0) != STREAMS.callers
+
+
 def hand_over() -> None:
     """Our work on the device must be done before the candidate touches it from another stream."""
-    if not one_stream:
+    if not STREAMS.one:
         torch.cuda.current_stream().synchronize()
 
 
 def finish_launches(device: str) -> None:
     """A failed launch in an extension is reported by the next launch, so make one."""
     if device == "cuda":
-        if not one_stream:
+        if not STREAMS.one:
             torch.ones(1, device="cuda")
         torch.cuda.synchronize()
 
@@ -61,11 +76,3 @@ def pause(seconds: float) -> None:
     stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
     if ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc(stream, sleep, ctypes.c_void_p(int(seconds * 1e6))):
         torch.cuda._sleep(int(seconds * 2e9))
-
-
-def spare_the_core() -> None:
-    """Call before CUDA starts. By default a wait spins."""
-    with contextlib.suppress(OSError, AttributeError):
-        driver, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-        if not driver.cuInit(0) and not driver.cuDeviceGet(ctypes.byref(device), 0):
-            driver.cuDevicePrimaryCtxSetFlags_v2(device, _SLEEP_WHILE_WAITING)

@@ -22,7 +22,7 @@ import triton.testing
 from kernelvet import construction
 from kernelvet.errors import one_line
 from kernelvet.hardware import DEFAULT_ARCH, SHARED_MEMORY
-from kernelvet.runner import cpu, fence, profiles, stages, waiting, wire
+from kernelvet.runner import context, cpu, fence, profiles, stages, waiting, wire
 from kernelvet.runner.failures import classify
 from kernelvet.runner.kernels import Kernels
 from kernelvet.runner.resources import extension_resources, triton_resources
@@ -80,7 +80,7 @@ def serve(connection: socket.socket) -> None:
         steps = {"load": worker.load, "describe": worker.describe, "run": worker.run, "profile": worker.profile}
         while True:
             request = channel.receive()
-            channel.send(steps[request["do"]](request))
+            channel.send(steps[request["do"]](request) | {"other_stream": waiting.STREAMS.left})
     except Exception as error:
         out_of_memory = "out of memory" in str(error)
         message = "the device ran out of memory" if out_of_memory else f"the runner failed: {one_line(error)}"
@@ -106,9 +106,9 @@ class _Worker:
         self.interpreter: cpu.Interpreter | None = None
         self._pretence = contextlib.ExitStack()
         if self.device == "cuda":
-            waiting.spare_the_core()
+            waiting.STREAMS.one = setup["one_stream"]
+            context.start(setup["one_stream"])
             stages.reuse_results()
-            torch.zeros(1, device="cuda")
             triton.runtime.driver.active.get_current_target()  # If Triton cannot start, no kernel is to blame.
             os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
             os.environ.setdefault("TORCH_CUDA_ARCH_LIST", "{}.{}".format(*torch.cuda.get_device_capability()))
@@ -144,7 +144,6 @@ class _Worker:
         def step() -> Message:
             seed_all(0, self.device)
             if request["pickled"] is None:
-                waiting.one_stream = waiting.keeps_to_one_stream(request["code"])
                 self.build = getattr(self._import(request["code"], request["folder"]), request["entry"])
                 return {}
             loaded = pickle.loads(request["pickled"])
@@ -183,13 +182,14 @@ class _Worker:
 
     def profile(self, request: Message) -> Message:
         reply = self._attempt(lambda: profiles.run(request, self.build, self.device, self.kernels), request)
-        return_device_memory()
+        if self.device == "cuda":
+            return_device_memory()
         return reply
 
     def run(self, request: Message) -> Message:
         def build() -> Any:
             model = construction.construct(self._builder(request), request["overrides"])
-            return construction.place(model, self.device, request["cast"], request["training"], waiting.one_stream)
+            return construction.place(model, self.device, request["cast"], request["training"], waiting.STREAMS.one)
 
         way = WAYS[request.get("watch", "")](request, self.device, self.kernels)
         reply = self._attempt(lambda: way.run(build), request)

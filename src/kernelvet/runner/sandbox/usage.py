@@ -55,7 +55,8 @@ class Usage:
 
 def _descendants(root: int) -> list[psutil.Process]:
     """psutil would read every process of the machine."""
-    found, pending = [], [root]
+    found: list[psutil.Process] = []
+    pending = [root]
     while pending and len(found) <= 2 * MOST_PROCESSES:
         pid = pending.pop()
         with contextlib.suppress(OSError, psutil.Error):

@@ -27,7 +27,7 @@ class _Moving(MemoryWatcher):
     def __init__(self, move: Callable[[torch.Tensor], torch.Tensor], attribute: bool) -> None:
         super().__init__()
         self.move = move
-        self.wait = torch.cuda.synchronize if attribute or not waiting.one_stream else lambda: None
+        self.wait = torch.cuda.synchronize if attribute or not waiting.STREAMS.one else lambda: None
 
     def stock(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func.is_view or capturing():

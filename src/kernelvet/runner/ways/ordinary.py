@@ -38,7 +38,7 @@ class Way:
             self.begin(model, seed, training)
             with self.watcher:
                 outputs = self.call(model, arguments.values)
-            if not waiting.one_stream:
+            if not waiting.STREAMS.one:
                 finish_launches(self.device)
             clean = all_true(self.untouched(arguments))
             finish_launches(self.device)

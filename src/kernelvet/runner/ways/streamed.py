@@ -15,9 +15,10 @@ from typing import Any
 
 import torch
 
+from kernelvet.runner.context import side_stream
 from kernelvet.runner.kernels import Kernels
 from kernelvet.runner.memory import MemoryWatcher, capturing
-from kernelvet.runner.waiting import finish_launches, pause
+from kernelvet.runner.waiting import STREAMS, finish_launches, pause
 from kernelvet.runner.ways.ordinary import Message, Way
 from kernelvet.tensors import same_bits
 
@@ -38,7 +39,7 @@ class Streamed(Way):
     def __init__(self, request: Message, device: str, kernels: Kernels) -> None:
         super().__init__(request, device, kernels)
         self.watcher = _Delaying(self._delay)
-        self.stream = torch.cuda.Stream() if device == "cuda" else None
+        self.stream = side_stream() if device == "cuda" else None
         self.pause = _SHORTEST_PAUSE
         self.delayed: set[Any] = set()  # the threads and streams that have had their pause
 
@@ -48,7 +49,7 @@ class Streamed(Way):
         if (thread := threading.current_thread()) not in self.delayed:
             self.delayed.add(thread)
             time.sleep(_LONGEST_PAUSE)
-        if self.stream and not capturing() and (stream := torch.cuda.current_stream()) not in self.delayed:
+        if self.stream and not capturing() and (stream := torch.cuda.current_stream().cuda_stream) not in self.delayed:
             self.delayed.add(stream)
             pause(3 * self.pause)
 
@@ -65,9 +66,13 @@ class Streamed(Way):
         for sample, seed, training in calls:
             self.begin(model, seed, training)
             finish_launches(self.device)
-            self.delayed, threads = {threading.current_thread(), self.stream}, set(threading.enumerate())
+            self.delayed, threads = (
+                {threading.current_thread(), self.stream and self.stream.cuda_stream},
+                set(threading.enumerate()),
+            )
             with torch.cuda.stream(self.stream) if self.stream else contextlib.nullcontext():
                 if self.stream:
+                    STREAMS.callers = self.stream.cuda_stream
                     pause(self.pause)
                 started = time.monotonic()
                 arguments.overwrite(samples[sample])
