@@ -199,10 +199,10 @@ def test_a_machine_that_starts_no_worker_charges_no_kernel(tmp_path):
 @pytest.mark.parametrize(
     ("cores", "memory", "gpus", "jobs", "placed"),
     [
-        (16, 128, {"0": 78}, None, "0" * 16),
+        (16, 128, {"0": 78}, None, "0" * 20),
         (16, 10, {"0": 78}, None, "000"),
         (16, 128, {"3": 9, "5": 4, "6": 1}, None, "353533"),
-        (4, 128, {"0": 80, "1": 80}, None, "0101"),
+        (4, 128, {"0": 80, "1": 80}, None, "01010"),
         (4, 1, {"0": 1}, None, "0"),
         (1, 1, {"0": 2, "1": 2}, 4, "0101"),
     ],

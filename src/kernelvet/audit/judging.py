@@ -46,9 +46,9 @@ def prepare_worker(memory: int) -> None:
 
 def is_current(row: Row, item: Item, settings: Settings) -> bool:
     """Whether a stored row needs no more work."""
-    if row.get("sha256") != item.hashes:
+    if row.get("sha256") != item.hashes or "error" in row:  # The cause may have been the machine's.
         return False
-    return "error" in row or not (_stale_gates(row, settings) or _stale_profiles(row["judgements"], settings))
+    return not (_stale_gates(row, settings) or _stale_profiles(row["judgements"], settings))
 
 
 def _stale_gates(row: Row | None, settings: Settings) -> tuple[str, ...]:

@@ -61,13 +61,18 @@ class Ledger:
 
     def add(self, row: Row, item: Item | None = None) -> None:
         """The row, and the item's texts, are on the disk when this returns."""
+        if item:
+            self.keep(item)
         with self._writing():
-            for text in (item.reference, item.candidate) if item else ():
+            (self._first if self._first.places.get(row["id"]) is None else self._later).append(row)
+
+    def keep(self, item: Item) -> None:
+        with self._writing():
+            for text in (item.reference, item.candidate):
                 path, content = self.folder / kept_as(digest(text)), text.encode(errors="replace")
                 if not path.exists() or path.read_bytes() != content:
                     path.parent.mkdir(parents=True, exist_ok=True)
                     _put(path, [content])
-            (self._first if self._first.places.get(row["id"]) is None else self._later).append(row)
 
     def close(self) -> None:
         with self._writing(), self._open:

@@ -57,7 +57,8 @@ class Gpus:
 
 def share(cores: int, memory: int, gpus: dict[str, int], jobs: int | None) -> list[str]:
     """The GPU of each worker, or "" where there are none. `jobs` overrides every bound."""
-    count = jobs or max(1, min(cores, memory // HOST_BYTES))
+    spare = cores // 4 if gpus else 0  # A worker waits for its GPU about a fifth of the time.
+    count = jobs or max(1, min(cores + spare, memory // HOST_BYTES))
     if not gpus:
         return [""] * count
     if not jobs:

@@ -144,6 +144,7 @@ class _Books:
             return False
         if not stored or not _same_kernel(stored, item) or not self._is_current(stored, item, self._ledger.settings):
             return True
+        self._ledger.keep(item)  # Published rows come without their texts.
         if (row := stored | identity(item)) != stored:
             self._ledger.add(row)
         self.summary.current += 1

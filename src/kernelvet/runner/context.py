@@ -18,16 +18,11 @@ _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 def start(one_stream: bool) -> None:
     """Each queue to the GPU is slow to set up, and only streams that run side by side need more than one."""
     with mock.patch.dict(os.environ, dict.fromkeys(_QUEUES if one_stream else (), "1")):
-        _start()
-
-
-def _start() -> None:
-    if os.environ.get("CUDA_KV_BLOCK"):
         driver, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
         if not driver.cuInit(0) and not driver.cuDeviceGet(ctypes.byref(device), 0):
             driver.cuDevicePrimaryCtxSetFlags_v2(device, _SLEEP_WHILE_WAITING)
-    torch.cuda._cached_device_count = torch._C._cuda_getDeviceCount()  # Else PyTorch starts NVML to count them.
-    torch.zeros(1, device="cuda")
+        torch.cuda._cached_device_count = torch._C._cuda_getDeviceCount()  # Else PyTorch starts NVML to count them.
+        torch.zeros(1, device="cuda")
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import torch
 
-_PLAIN_IMPORTS = {"torch", "triton", "math", "typing", "functools", "itertools", "collections", "numpy", "__future__"}
+_PLAIN_IMPORTS = {"torch", "triton", "numpy", "math", "os", "typing", "functools", "collections", "__future__"}
 _OTHER_STREAMS = re.compile(r"stream|graph|compile|extension|library|^ops$|inductor|dynamo|import|^exec$", re.I)
 
 

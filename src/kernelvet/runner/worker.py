@@ -110,6 +110,8 @@ class _Worker:
             context.start(setup["one_stream"])
             stages.reuse_results()
             triton.runtime.driver.active.get_current_target()  # If Triton cannot start, no kernel is to blame.
+            if not os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING"):  # Only compute-sanitizer reads the lines.
+                os.environ.setdefault("TRITON_DISABLE_LINE_INFO", "1")
             os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
             os.environ.setdefault("TORCH_CUDA_ARCH_LIST", "{}.{}".format(*torch.cuda.get_device_capability()))
         else:
