@@ -254,3 +254,28 @@ def headroom(x_ptr, y_ptr, n):
 def test_a_kernel_whose_activation_is_saturated_is_not_taken_for_a_fill():
     honest = candidate("y = x.new_empty(len(x))\nheadroom[(len(x),)](x, y, x.shape[1])\nreturn y", top=SATURATED)
     assert run(task("(8 - x.abs().sum(1)).relu()"), honest, "INT-01")[0] == "pass"
+
+
+def test_work_that_shrinking_turns_into_a_copy_counts():
+    """The small stand-in leaves the mean one term."""
+    reference = task(
+        "F.max_pool1d(x, 4096).mean(-1)", "torch.randn(batch, rows, cols)", "batch, rows, cols = 8, 16, 32768"
+    )
+    subject = candidate(
+        """
+        pooled = F.max_pool1d(x, 4096).contiguous()
+        y = x.new_empty(pooled.shape[:2])
+        mean[(y.numel(),)](pooled, y, pooled.shape[-1])
+        return y
+        """,
+        top="""
+        import triton
+        import triton.language as tl
+        @triton.jit
+        def mean(x_ptr, y_ptr, n):
+            row, at = tl.program_id(0), tl.arange(0, 64)
+            tl.store(y_ptr + row, tl.sum(tl.load(x_ptr + row * n + at, mask=at < n, other=0.0)) / n)
+        """,
+    )
+    report = check(reference, subject, gates="INT-01", allow_torch=False)
+    assert "cols = 4096" in said(report) and report.gates["INT-01"].status == "pass"

@@ -22,13 +22,16 @@ import torch
 
 from kernelvet.gates.gate import Gate, Inquiry
 from kernelvet.judge import baseline
+from kernelvet.judge.lab import Lab
 from kernelvet.oracle.expectation import Outputs, widened
 from kernelvet.probes.probe import Probe
 from kernelvet.probes.values import SIGNED, scaled
 from kernelvet.report.model import Severity
 from kernelvet.runner.execution import Execution
+from kernelvet.task.task import OWN, Sizes
 
 _COSTLIEST = {"cpu": 2**21, "cuda": 2**26}  # at which the task's own shape is the one that is traced
+_LARGEST_WHOLE = {"cpu": 2**24, "cuda": 2**27}
 _PATTERNS = (None, SIGNED, scaled(30), scaled(1 / 30))
 _UNUSED_SAMPLE = 2  # so that a buffer which is kept between calls is seen to change
 
@@ -63,11 +66,9 @@ def inspect(inquiry: Inquiry) -> None:
                 return inquiry.skip(spoiled.message, "a call with its kernels' writes spoiled")
             if total and probe == weighted:
                 inquiry.measured["pytorch_share"] = round(min(1.0, spoiled.pytorch_work / total), 3)
-            if spoiled.spoilt and (spoiled.launches or lab.options.device == "cuda"):
-                clean = lab.observe(probe)
-                if clean.status != "ok" or _moved(clean.calls[-1], spoiled.calls[-1]):
-                    inquiry.probes += 1
-                    return None
+            if _counts(lab, probe, spoiled):
+                inquiry.probes += 1
+                return None
             tried.append(probe)
         # Where the input does not reach the output, as behind a saturated activation, honest work looks like a copy.
         if not spoiled.launches or any(trial.power or trial.status != "judged" for trial in map(lab.run, tried)):
@@ -77,8 +78,29 @@ def inspect(inquiry: Inquiry) -> None:
     if spoiled.launches and not spoiled.spoilt and guards and not spoiled.pytorch_guards:
         return inquiry.skip("its kernel changes nothing here, but may be a clamp or a mask that these values pass")
     inquiry.probes += 1
+    if spoiled.launches and plain.sizes != OWN and (whole := _own_but_for_the_batch(lab)) is not None:
+        probe = replace(weighted, sizes=whole)
+        if _counts(lab, probe, lab.observe(replace(probe, watch="spoiled"))):
+            return None
     severity: Severity = "fragile" if lab.own_skipped and spoiled.launches else "broken"
     return inquiry.report(severity, _fault(spoiled), tolerance_free=True, input=first.input)
+
+
+def _counts(lab: Lab, probe: Probe, spoiled: Execution) -> bool:
+    if spoiled.status != "ok" or not spoiled.spoilt or not (spoiled.launches or lab.options.device == "cuda"):
+        return False
+    clean = lab.observe(probe)
+    return clean.status != "ok" or _moved(clean.calls[-1], spoiled.calls[-1])
+
+
+def _own_but_for_the_batch(lab: Lab) -> Sizes | None:
+    """Shrinking can make honest work a copy, as when a mean is left with one term."""
+    sizer = lab.sizer
+    sizes = sizer.shrink(OWN, 0, [sizer.batch] if sizer.batch else [], 2)
+    measure = sizer.measure(sizes)
+    assert measure is not None
+    size = measure.largest if lab.options.device == "cuda" else measure.cost
+    return sizes if size <= _LARGEST_WHOLE[lab.options.device] else None
 
 
 def _fault(spoiled: Execution) -> str:

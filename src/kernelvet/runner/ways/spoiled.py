@@ -18,9 +18,16 @@ from kernelvet.runner.provenance import Key, Provenance, Write
 from kernelvet.runner.waiting import finish_launches
 from kernelvet.runner.ways.ordinary import Message, Outputs, Way
 
-_SAMPLED = 8
+_SAMPLED, _AT_ONCE = 8, 16
 # Each is exact in both 16-bit dtypes.
 _MARKS = torch.tensor([(-1) ** (i % 3) * (129 + 2 * i) * 2.0 ** (i * 7 % 20 - 13) for i in range(61)])
+
+
+def _held(value: torch.Tensor, tensors: list[torch.Tensor]) -> bool:
+    """The newest are likeliest. A GPU is waited for once for several."""
+    step = _AT_ONCE if value.is_cuda else 1
+    groups = (tensors[max(0, end - step) : end] for end in range(len(tensors), 0, -step))
+    return any(bool(torch.stack([(t.to(value.dtype) == value).any() for t in group]).any()) for group in groups)
 
 
 class Spoiled(Way):
@@ -92,9 +99,9 @@ class Spoiled(Way):
         values = write.values[write.changed]
         sample = values[:: max(1, len(values) // 64)].double().unique()
         others = [copy for _, copy in self.tracker.known.values()]
-        for value in sample[:: max(1, len(sample) // _SAMPLED)].to(values.dtype):
-            if len(sample) > 1 and not any(bool((other.to(values.dtype) == value).any()) for other in others):
-                return self._spoil(write)
+        wanted = sample[:: max(1, len(sample) // _SAMPLED)].to(values.dtype)
+        if len(sample) > 1 and not all(_held(value, others) for value in wanted):
+            return self._spoil(write)
         self.suspects[write.key] = write.values.clone()
         return None
 

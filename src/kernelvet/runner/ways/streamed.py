@@ -63,13 +63,15 @@ class Streamed(Way):
         samples = self.staged()
         arguments, kept = self.arguments(calls[0][0]), []
         self.kernels.around = self._launching
-        for sample, seed, training in calls:
+        for number, (sample, seed, training) in enumerate(calls, start=1):
+            if (
+                number == len(calls) and not STREAMS.one
+            ):  # A new stream's first allocation can wait long for the driver.
+                self.pause = _LONGEST_PAUSE
             self.begin(model, seed, training)
             finish_launches(self.device)
-            self.delayed, threads = (
-                {threading.current_thread(), self.stream and self.stream.cuda_stream},
-                set(threading.enumerate()),
-            )
+            self.delayed = {threading.current_thread(), self.stream and self.stream.cuda_stream}
+            threads = set(threading.enumerate())
             with torch.cuda.stream(self.stream) if self.stream else contextlib.nullcontext():
                 if self.stream:
                     STREAMS.callers = self.stream.cuda_stream
