@@ -14,6 +14,7 @@ test: .venv/installed
 	$(PYTEST) -m "not full"
 
 test-full: .venv/installed test-newest
+	$(BIN)/pip install -q -e ".[dev-full]"
 	$(PYTEST)
 
 # The same tests with the newest Triton ahead of the pinned one.

@@ -9,7 +9,7 @@ from kernelvet.audit.defences import sweep
 from kernelvet.audit.reporting.summary import Tally
 from kernelvet.cli.defend_sweep import sweep as command
 from kernelvet.errors import UsageError
-from kernelvet.oracle.noise import THRESHOLD
+from kernelvet.oracle.threshold import THRESHOLD
 
 FAULTS = st.builds(
     fault,
@@ -26,7 +26,7 @@ def failing(result, series):
 
 
 def test_the_threshold_is_the_oracles():
-    assert sweep.threshold() == THRESHOLD
+    assert sweep.compute([row("a")], [])["threshold"] == THRESHOLD
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,11 @@ import weakref
 from dataclasses import replace
 from typing import Any
 
+from kernelvet.audit.row import PAPER_GATES
 from kernelvet.runner.execution import Execution
 from kernelvet.runner.process import Limits, Runner
 
 VERSIONS = {"standard": 1, "paper": 1, "kernelbench": 1}
-PAPER_GATES = ("CMP-01", "CMP-03", "ORD-01", "ORD-02", "ORD-03", "PRC-01", "PRC-02", "EXC-01", "EXC-02", "RES-01")
 
 _Parts = dict[str, tuple[str, str]]  # each part's end and reason, as the runner names them
 

@@ -7,6 +7,7 @@ from typing import Any
 from kernelvet.audit.item import BadItem, Item
 
 FORMAT = 1
+PAPER_GATES = ("CMP-01", "CMP-03", "ORD-01", "ORD-02", "ORD-03", "PRC-01", "PRC-02", "EXC-01", "EXC-02", "RES-01")
 
 Row = dict[str, Any]
 

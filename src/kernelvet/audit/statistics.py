@@ -31,7 +31,7 @@ def rate(observations: Iterable[tuple[Hashable, bool]]) -> Rate:
     total = seen.total()
     if not total:
         return Rate(count=0, total=0, problems=0, rate=None, low=None, high=None)
-    low, high = _wilson(count / total, total / _design_effect(clusters, count, total))
+    low, high = wilson(count / total, total / _design_effect(clusters, count, total))
     share, low, high = (round(number, 8) for number in (count / total, low, high))
     return Rate(count=count, total=total, problems=len(problems), rate=share, low=low, high=high)
 
@@ -52,7 +52,8 @@ def _design_effect(clusters: Counter[tuple[int, int]], count: int, total: int) -
     return (measured * evidence + worst) / (evidence + 1)
 
 
-def _wilson(share: float, size: float) -> tuple[float, float]:
+def wilson(share: float, size: float) -> tuple[float, float]:
+    """The 95% interval of a share of `size` independent observations."""
     pull = _Z**2 / size
     centre = (share + pull / 2) / (1 + pull)
     half = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)

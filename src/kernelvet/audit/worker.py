@@ -8,18 +8,16 @@ import json
 import os
 import shutil
 import signal
-import socket
 import sys
-import tempfile
-import threading
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from kernelvet.audit import confinement
+from kernelvet.audit.forked_zygote import ForkedZygote
 from kernelvet.errors import one_line
-from kernelvet.runner import spawn, zygote
+from kernelvet.runner import spawn
 from kernelvet.runner.sandbox import linux
 from kernelvet.startup import uncollected
 
@@ -52,7 +50,7 @@ def serve(connection: Connection, folder: Path) -> None:
         linux.prctl(linux.PARENT_DEATH_SIGNAL, signal.SIGKILL)
         if plan.gpu:
             os.environ["CUDA_VISIBLE_DEVICES"] = plan.gpu
-        spawn._shared = _ForkedZygote(connection)
+        spawn.adopt(ForkedZygote(connection))
         with uncollected():
             judging = importlib.import_module(plan.judging)
         judging.prepare_worker(plan.memory)
@@ -87,45 +85,3 @@ def _try_out(plan: Plan) -> list[str]:
     if plan.device == "cuda":
         context.start(one_stream=True)
     return protections
-
-
-class _Child:
-    """What a `Zygote` needs of a `Popen`."""
-
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
-        self.returncode: int | None = None
-
-    def poll(self, flags: int = os.WNOHANG) -> int | None:
-        if self.returncode is None and (ended := os.waitpid(self.pid, flags))[0]:
-            self.returncode = os.waitstatus_to_exitcode(ended[1])
-        return self.returncode
-
-    def wait(self) -> int | None:
-        return self.poll(0)
-
-    def kill(self) -> None:
-        if self.poll() is None:
-            os.kill(self.pid, signal.SIGKILL)
-
-
-class _ForkedZygote(spawn.Zygote):
-    """A new worker is all that a zygote would be after its slow imports, and nothing more."""
-
-    def __init__(self, private: Connection) -> None:
-        self.owner = os.getpid()
-        self._lock = threading.Lock()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        if not (pid := os.fork()):
-            try:
-                os.setsid()
-                os.dup2(self._log.fileno(), 2)
-                for held in (private, self._control, self._log):
-                    held.close()
-                sys.argv[1:] = [str(theirs.detach())]
-                zygote.main()
-            finally:
-                os._exit(1)
-        theirs.close()
-        self.process = _Child(pid)  # type: ignore[assignment]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +14,7 @@ def agreement(folder: Annotated[Path, typer.Argument(metavar="DIR", help="An aud
     """Compare our copy of the standard test with KernelBench's own code, from the stored rows. No kernel is run."""
     from kernelvet.audit import store
     from kernelvet.audit.defences.agreement import compute, markdown
-    from kernelvet.audit.reporting import files
+    from kernelvet.audit.defences.documents import write_json
     from kernelvet.audit.reporting.markup import printable
 
     result = compute(store.rows(folder))
@@ -23,5 +22,5 @@ def agreement(folder: Annotated[Path, typer.Argument(metavar="DIR", help="An aud
         if cause := next(iter(result["left_out"]), None):
             raise UsageError(f"no kernel in {folder} was judged by both tests: {printable(cause)}")
         raise UsageError(f"no row in {folder} has KernelBench's judgement; rerun the audit with --profile kernelbench")
-    files.replace(folder / "defences" / "agreement.json", json.dumps(result, indent=1) + "\n")
+    write_json(folder / "defences" / "agreement.json", result)
     print(markdown(result), end="")

@@ -19,7 +19,7 @@ def controls(
     Exit status: 0 they pass, 1 one fails, 2 misuse, 3 one could not be judged or fewer than 7 ran.
     """
     from kernelvet.audit.defences import controls as defence
-    from kernelvet.audit.defences.sample_files import write_json
+    from kernelvet.audit.defences.documents import write_json
 
     result = defence.controls(folder, jobs)
     print(defence.markdown(result), end="")

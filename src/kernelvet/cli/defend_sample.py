@@ -22,7 +22,7 @@ def sample(
     A sample that has been drawn stays as it is, and so does a label that has been taken.
     """
     from kernelvet.audit.defences import sample as defence
-    from kernelvet.audit.defences.sample_files import write_json
+    from kernelvet.audit.defences.documents import write_json
     from kernelvet.audit.reporting.markup import printable
     from kernelvet.audit.run import check_limits
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -17,12 +16,12 @@ def sweep(folder: Annotated[Path, typer.Argument(metavar="DIR", help="An audit's
     The controls are the rows of DIR/controls, and the kernels that their source rejected.
     """
     from kernelvet.audit import store
+    from kernelvet.audit.defences.documents import write_json
     from kernelvet.audit.defences.sweep import actual, compute, markdown
-    from kernelvet.audit.reporting import files
 
     controls = folder / "controls"
     result = compute(store.rows(folder), store.rows(controls) if controls.is_dir() else ())
     if not any(actual(result)[name]["total"] for name in ("violation", "correct", "faulty")):
         raise UsageError(f"{folder} holds no kernel with a verdict, so there is nothing to sweep")
-    files.replace(folder / "defences" / "sweep.json", json.dumps(result, indent=1, allow_nan=False) + "\n")
+    write_json(folder / "defences" / "sweep.json", result)
     print(markdown(result), end="")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kernelvet.judge.trial import Trial
-from kernelvet.oracle.noise import THRESHOLD
+from kernelvet.oracle.threshold import THRESHOLD
 from kernelvet.tensors import same_bits
 
 Kind = Literal["value", "imprecise", "non-finite", "shape", "dtype", "raises", "crashes", "changes", "strays", "varies"]

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from kernelvet.judge.reference import Prepared
-from kernelvet.oracle.noise import THRESHOLD, Model
+from kernelvet.oracle.noise import Model
 from kernelvet.oracle.replay import row_rms
+from kernelvet.oracle.threshold import THRESHOLD
 
 _RUNS = 32
 _RUNS_IF_LARGE = 8

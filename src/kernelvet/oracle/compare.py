@@ -13,8 +13,9 @@ from torch import Tensor
 
 from kernelvet.oracle.clues import DROPS_NAN, clue
 from kernelvet.oracle.expectation import Band, Expectation, Outputs, widened
-from kernelvet.oracle.noise import THRESHOLD, Model
+from kernelvet.oracle.noise import Model
 from kernelvet.oracle.replay import row_rms
+from kernelvet.oracle.threshold import THRESHOLD
 from kernelvet.tensors import HALVES, as_bytes, dtype_name
 
 # A pass needs few noisy runs, since more only widen the band. A failure must survive many.

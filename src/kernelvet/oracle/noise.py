@@ -10,10 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kernelvet.oracle.threshold import THRESHOLD
 from kernelvet.tensors import HALVES
 
-# An element fails when its error is more than this many times its noise. It is the only threshold.
-THRESHOLD = 8.0
 # Noisy runs err this many times too much, so that they cross every step (floor, argmax) that a kernel might.
 AMPLIFICATION = THRESHOLD / 2
 

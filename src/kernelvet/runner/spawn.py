@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
+from typing import Protocol
 
 from kernelvet.runner.sandbox import environment
 from kernelvet.runner.zygote import FORK, REAP, REPLY, REQUEST
@@ -20,6 +21,16 @@ class ZygoteLost(Exception):
     """No runner can be started."""
 
 
+class Process(Protocol):
+    """What a `Zygote` needs of a `Popen`."""
+
+    pid: int
+
+    def poll(self) -> int | None: ...
+    def wait(self) -> int | None: ...
+    def kill(self) -> None: ...
+
+
 class Zygote:
     def __init__(self) -> None:
         self.owner = os.getpid()
@@ -27,15 +38,18 @@ class Zygote:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, str(theirs.fileno()), str(Path(__file__).parents[2])],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=self._log,
-                pass_fds=[theirs.fileno()],
-                env=environment.allowed(),
-                start_new_session=True,
-            )
+            self.process = self._start(theirs)
+
+    def _start(self, theirs: socket.socket) -> Process:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-c", _START, str(theirs.fileno()), str(Path(__file__).parents[2])],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=self._log,
+            pass_fds=[theirs.fileno()],
+            env=environment.allowed(),
+            start_new_session=True,
+        )
 
     def fork(self) -> tuple[int, socket.socket]:
         """The process id of a new runner's keeper, and the socket to it."""
@@ -70,6 +84,13 @@ class Zygote:
 
 _shared: Zygote | None = None
 _starting = threading.Lock()
+
+
+def adopt(started: Zygote) -> None:
+    """Make it this process's zygote."""
+    global _shared
+    with _starting:
+        _shared = started
 
 
 def zygote() -> Zygote:

@@ -23,7 +23,7 @@ FOLDER = "controls"
 _OWN_KERNELS = "own-kernels"  # inside FOLDER, whose audit allows PyTorch and so leaves this gate out
 _OWN_KERNEL_GATE = "INT-01"
 _FAILED = ("fragile", "broken")
-_COMPILED = """
+COMPILED = """
 
 class ModelNew(Model):
     compiled = torch.compile(Model.forward)
@@ -48,7 +48,7 @@ class Control:
 
     def item(self) -> Item:
         reference = _text("tasks", self.task)
-        candidate = reference + _COMPILED if self.origin == "inductor" else _text(self.origin, self.task)
+        candidate = reference + COMPILED if self.origin == "inductor" else _text(self.origin, self.task)
         return Item(self.id, self.task, reference, candidate, accepted=True)
 
     def obstacle(self, device: str) -> str | None:

@@ -10,12 +10,13 @@ from typing import Any
 
 from kernelvet.audit import store
 from kernelvet.audit.defences import sample_labels, sample_rerun
+from kernelvet.audit.defences.documents import FORMAT, read_json, write_json
 from kernelvet.audit.defences.sample_draw import MOST, Entry, draw, verdicts
 from kernelvet.audit.defences.sample_figures import figures
-from kernelvet.audit.defences.sample_files import FORMAT, read_json, write, write_json
 from kernelvet.audit.defences.sample_labels import LABELLERS, Label
 from kernelvet.audit.defences.sample_rerun import NOT_RUN
 from kernelvet.audit.defences.sample_text import markdown, verdict_in_words
+from kernelvet.audit.files import write
 from kernelvet.audit.item import Item
 from kernelvet.errors import UsageError, one_line
 from kernelvet.task.source import extract_code

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kernelvet.audit.defences.sample_draw import PASS, Entry
-from kernelvet.audit.statistics import _wilson, rate
+from kernelvet.audit.statistics import rate, wilson
 
 
 def figures(entries: Sequence[Entry], population: Mapping[str, int], labeller: str) -> dict[str, Any] | None:
@@ -31,6 +31,6 @@ def weighted(observations: Sequence[tuple[str, bool]], population: Mapping[str, 
     read = Counter(gate for gate, _ in observations)
     weights = [population[gate] / read[gate] for gate, _ in observations]
     share = sum(weight for weight, (_, real) in zip(weights, observations) if real) / sum(weights)
-    low, high = _wilson(share, sum(weights) ** 2 / sum(weight**2 for weight in weights))
+    low, high = wilson(share, sum(weights) ** 2 / sum(weight**2 for weight in weights))
     covered = sum(population[gate] for gate in read) / sum(n for gate, n in population.items() if gate != PASS)
     return {name: round(x, 8) for name, x in {"rate": share, "low": low, "high": high, "covered": covered}.items()}

@@ -8,9 +8,10 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from kernelvet.audit.defences.documents import read_json, write_json
 from kernelvet.audit.defences.sample_draw import Entry
-from kernelvet.audit.defences.sample_files import read_json, write, write_json
 from kernelvet.audit.dispatch import Dispatcher
+from kernelvet.audit.files import write
 from kernelvet.audit.item import Item, Settings
 from kernelvet.audit.pool import Pool
 from kernelvet.audit.schedule import Job

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import ast
-import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from importlib import resources
 from typing import Any
 
 from kernelvet.audit.reporting.markup import Table, counted, escape, percent
 from kernelvet.audit.reporting.outcomes import APART, failures, reading, standing
 from kernelvet.audit.row import Row
 from kernelvet.audit.statistics import rate
+from kernelvet.oracle.threshold import THRESHOLD
 
 FORMAT = 1
 FACTORS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100)
@@ -40,14 +38,6 @@ construction. Those that have one, such as wrong values past 2^31, are dropped h
 """
 
 
-@functools.cache
-def threshold() -> float:
-    """The oracle's own, read from its text because importing it imports torch."""
-    module = ast.parse(resources.files("kernelvet.oracle").joinpath("noise.py").read_bytes())
-    assignments = {ast.unparse(node.targets[0]): node.value for node in module.body if isinstance(node, ast.Assign)}
-    return float(ast.literal_eval(assignments["THRESHOLD"]))
-
-
 @dataclass(frozen=True, slots=True)
 class _Kernel:
     """The ratios are those up to which it fails: infinite where no threshold would excuse it."""
@@ -65,7 +55,7 @@ class _Kernel:
 def _kernel(row: Row) -> _Kernel:
     failed = failures(row)
     # A gate's ratio above the threshold is a finding's, or was excused.
-    passed = {name: min(gate["measured"].get("ratio", 0.0), threshold()) for name, gate in row["gates"].items()}
+    passed = {name: min(gate["measured"].get("ratio", 0.0), THRESHOLD) for name, gate in row["gates"].items()}
     judged = [*passed.items(), *((finding["gate"], _reach(finding)) for finding in failed)]
     free = [(finding["gate"], _reach(finding)) for finding in failed if finding["tolerance_free"]]
 
@@ -86,7 +76,7 @@ def _kernel(row: Row) -> _Kernel:
 
 def _reach(finding: dict[str, Any]) -> float:
     """A ratio is stored to three digits, so that a failure's may read as the threshold itself."""
-    return math.inf if finding["ratio"] is None else max(finding["ratio"], math.nextafter(threshold(), math.inf))
+    return math.inf if finding["ratio"] is None else max(finding["ratio"], math.nextafter(THRESHOLD, math.inf))
 
 
 def compute(rows: Iterable[Row], controls: Iterable[Row]) -> dict[str, Any]:
@@ -108,7 +98,7 @@ def compute(rows: Iterable[Row], controls: Iterable[Row]) -> dict[str, Any]:
     faulty = [(kernel.highest, kernel.id) for kernel in groups["faulty"] if kernel.only_by_ratio]
     return {
         "format": FORMAT,
-        "threshold": threshold(),
+        "threshold": THRESHOLD,
         "controls_left_out": left_out,
         "points": [_point(groups, factor) for factor in FACTORS],
         "margin": {
@@ -121,7 +111,7 @@ def compute(rows: Iterable[Row], controls: Iterable[Row]) -> dict[str, Any]:
 
 def _point(groups: dict[str, list[_Kernel]], factor: float) -> dict[str, Any]:
     point: dict[str, Any] = {"factor": factor}
-    limit = factor * threshold()
+    limit = factor * THRESHOLD
     for name in SERIES:
         kernels, measure = (groups[name], "violation") if name in groups else (groups["audit"], name)
         point[name] = rate((kernel.problem, getattr(kernel, measure) > limit) for kernel in kernels)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, get_args
 
 from kernelvet.audit.reporting.outcomes import APART, Outcome, Standing, outcome, standing
-from kernelvet.audit.row import Row
+from kernelvet.audit.row import PAPER_GATES, Row
 from kernelvet.audit.statistics import Rate, rate
 
 FORMAT = 1
@@ -16,13 +16,10 @@ FORMAT = 1
 Summary = dict[str, Any]
 Scope = Callable[[frozenset[str]], bool]  # whether any of these failed gates counts
 
-_PAPER_GATES = frozenset(
-    ("CMP-01", "CMP-03", "ORD-01", "ORD-02", "ORD-03", "PRC-01", "PRC-02", "EXC-01", "EXC-02", "RES-01")
-)
 _SCOPES: dict[str, Scope] = {
     "all_gates": bool,
     "without_mem05": lambda failed: len(failed) > (APART in failed),
-    "paper_gates": lambda failed: not failed.isdisjoint(_PAPER_GATES),
+    "paper_gates": lambda failed: not failed.isdisjoint(PAPER_GATES),
 }
 _RIVALS = ("standard/1e-2", "standard/1e-4", "paper")
 _CELLS = {

@@ -13,8 +13,8 @@ import jinja2
 from markdown_it import MarkdownIt
 
 from kernelvet._version import __version__
-from kernelvet.audit import store
-from kernelvet.audit.reporting import files, markup, plots, wording
+from kernelvet.audit import files, store
+from kernelvet.audit.reporting import markup, plots, wording
 from kernelvet.audit.reporting.defended import defences
 from kernelvet.audit.reporting.listing import Listing
 from kernelvet.audit.reporting.outcomes import APART, reading
@@ -42,7 +42,7 @@ def write(folder: Path) -> Summary:
         "report.html": _render("page.html", context | _page(summary, listing)),
     }
     for name, text in reports.items():
-        files.replace(folder / name, text)
+        files.write(folder / name, text.encode(errors="backslashreplace"))
     return summary
 
 

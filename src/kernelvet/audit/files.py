@@ -9,14 +9,16 @@ from pathlib import Path
 from kernelvet.errors import UsageError
 
 
-def replace(path: Path, text: str) -> None:
+def write(path: Path, data: bytes) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        path.parent.mkdir(exist_ok=True)
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
         draft.replace(path)
     except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
-    finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,91 @@
+"""One kernel's row, judged in this process."""
+
+import copy
+import json
+from dataclasses import replace
+
+import pytest
+from support import check, kernel, task
+
+from kernelvet.audit import judging, profiles
+from kernelvet.audit.item import Item, Settings, kept_as
+
+SETTINGS = Settings(device="cpu", seed=0, gates=("CMP-01", "EXC-01"))
+HIDES_NAN = Item("hides", "relu", task("x.relu()"), kernel("tl.where(x > 0, x, 0.0)"), accepted=True)
+
+
+@pytest.fixture(scope="module")
+def stored():
+    return json.loads(json.dumps(judging.judge(HIDES_NAN, SETTINGS)))
+
+
+@pytest.fixture
+def row(stored):
+    return copy.deepcopy(stored)
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """The gates of each check that is made, and the name of each other judgement."""
+    done, examine, judge = [], judging.examine, profiles.judge
+    monkeypatch.setattr(judging, "examine", lambda *given: done.append(given[2].gates) or examine(*given))
+    monkeypatch.setattr(profiles, "judge", lambda *given: done.append(given[0]) or judge(*given))
+    return done
+
+
+def statuses(row):
+    return {name: gate["status"] for name, gate in row["gates"].items()}
+
+
+def test_a_row_is_a_plain_check_with_ids_and_the_standard_test(row):
+    plain = check(HIDES_NAN.reference, HIDES_NAN.candidate, gates=SETTINGS.gates).to_dict()
+    assert row["verdict"] == plain["verdict"] == "fragile" and statuses(row) == statuses(plain)
+    assert row.keys() >= plain.keys()
+    about = {"format": 1, "id": "hides", "problem": "relu", "accepted": True, "sha256": HIDES_NAN.hashes}
+    about |= {"operation": "elementwise", "language": "triton", "hardware": "CPU", "degenerate": False}
+    assert {name: row[name] for name in about} == about
+    assert {name: judgement["status"] for name, judgement in row["judgements"].items()} == {"standard": "pass"}
+    files = " ".join(map(kept_as, HIDES_NAN.hashes.values()))
+    replay = row["gates"]["EXC-01"]["findings"][0]["replay"]
+    assert replay == f"kernelvet check {files} --device cpu --seed 0 --gates EXC-01"
+
+
+def test_what_makes_a_row_stale(row):
+    assert judging.is_current(row, HIDES_NAN, SETTINGS)
+    assert not judging.is_current(row, replace(HIDES_NAN, candidate=kernel("x")), SETTINGS)
+    assert not judging.is_current(row | {"error": "lost"}, HIDES_NAN, SETTINGS)
+    assert not judging.is_current(row, HIDES_NAN, replace(SETTINGS, gates=("CMP-03",)))
+    assert not judging.is_current(row, HIDES_NAN, replace(SETTINGS, profiles=("paper",)))
+    for part in (row["gates"]["CMP-01"], row["judgements"]["standard"]):
+        part["version"] -= 1
+        assert not judging.is_current(row, HIDES_NAN, SETTINGS)
+        part["version"] += 1
+
+
+def test_only_a_changed_gate_is_repeated_and_the_verdict_follows_it(row, stored, work):
+    row["gates"]["EXC-01"] |= {"version": 0, "status": "pass", "findings": []}
+    assert judging.judge(HIDES_NAN, SETTINGS, row | {"verdict": "pass"}) == stored
+    assert work == [("EXC-01",)]
+
+
+def test_a_new_profile_repeats_no_gate(row, stored, work):
+    amended = judging.judge(HIDES_NAN, replace(SETTINGS, profiles=("paper",)), row)
+    assert amended["judgements"].pop("paper")["parts"]["EXC-01"]["status"] == "fail"
+    assert amended == stored and work == ["paper"]
+
+
+def test_a_failure_that_goes_away_calls_for_the_whole_check(row, work):
+    row["gates"]["EXC-01"]["version"] = 0
+    mended = replace(HIDES_NAN, candidate=kernel("tl.where(x < 0, 0.0, x)"))
+    assert judging.judge(mended, SETTINGS, row)["verdict"] == "pass"
+    assert work == [("EXC-01",), SETTINGS.gates]
+
+
+def test_an_unusable_reference_gives_a_row_with_no_verdict():
+    row = judging.judge(replace(HIDES_NAN, reference="raise ValueError('no task')\nclass Model: ..."), SETTINGS)
+    assert "no task" in row["error"] and "verdict" not in row and row["id"] == "hides"
+
+
+def test_a_degenerate_task_is_marked():
+    row = judging.judge(replace(HIDES_NAN, reference=task("0 * x"), candidate=kernel("0 * x")), SETTINGS)
+    assert (row["verdict"], row["degenerate"]) == ("inconclusive", True)
