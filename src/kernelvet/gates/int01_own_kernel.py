@@ -4,9 +4,11 @@
 writes a buffer that nobody reads, or only copies PyTorch's result.
 
 **Tried with** a call in which every write that PyTorch did not make is spoiled as soon as it is seen. The output must
-move. A write that only copies, casts or fills does not count, unless the reference does no more than that. PyTorch
-inside an extension or a custom operator is still PyTorch. Using it for part of the work is honest: the report gives the
-share of the reference's arithmetic that was left to it. `--allow-torch` turns this gate off.
+move. A write that only copies, casts or fills does not count, unless the reference does no more than that. Shrinking
+can make honest work a copy, as when a mean is left with one term, so a kernel that fails at smaller sizes is tried
+again at the task's own with a small batch, if that fits. PyTorch inside an extension or a custom operator is still
+PyTorch. Using it for part of the work is honest: the report gives the share of the reference's arithmetic that was left
+to it. `--allow-torch` turns this gate off.
 
 ```python
 y = torch.relu(x); copy_kernel[grid](y, out, n)            # fails
