@@ -18,10 +18,10 @@ DECAYING, DELTA_RULES = MEMBERS[1:], MEMBERS[3:]
 HEAD = {"K": 128, "V": 128}  # Most tests share this size, and so their compiled kernels.
 TOLERANCE = {torch.bfloat16: 5e-3, torch.float16: 1e-3, torch.float32: 1e-5, torch.float64: 1e-12}
 GPUS = {
-    80: plan.Gpu(166_912, 108),
-    86: plan.Gpu(101_376, 84),
-    90: plan.Gpu(232_448, 132),
-    100: plan.Gpu(232_448, 148, tensor_memory=True),
+    80: plan.Gpu(166_912, 108, 8),
+    86: plan.Gpu(101_376, 84, 8),
+    90: plan.Gpu(232_448, 132, 9),
+    100: plan.Gpu(232_448, 148, 10),
 }
 
 

@@ -1,5 +1,6 @@
 """The gated linear recurrence family, under flash-linear-attention's names."""
 
+from gatedscan.dispatch import last_backend
 from gatedscan.ops.chunk import (
     chunk_gated_delta_rule,
     chunk_gdn2,
@@ -30,4 +31,5 @@ __all__ = [
     "fused_recurrent_kda",
     "fused_recurrent_linear_attn",
     "fused_recurrent_simple_gla",
+    "last_backend",
 ]

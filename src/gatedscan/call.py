@@ -1,12 +1,14 @@
 """One call of the recurrence, in the form that every back end takes."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 L2_EPSILON = 1e-6
 # Past this, exp() is 0 or infinite in float64 too. Clamping a gate keeps infinities out of sums and products.
 GATE_LIMIT = 1e4
+
+Backend = Literal["auto", "portable", "native"]
 
 
 class Inputs(NamedTuple):
@@ -36,6 +38,7 @@ class Settings(NamedTuple):
     l2norm: bool = False
     v_first: bool = False  # states are [N, HV, V, K]
     final_state: bool = True
+    backend: str = "auto"  # a Backend
 
 
 def state_shape(x: Inputs, settings: Settings) -> tuple[int, int, int, int]:

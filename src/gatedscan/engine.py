@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from gatedscan import chunked
+from gatedscan import chunked, dispatch
 from gatedscan.call import Inputs, Settings, state_shape
 
 
@@ -15,6 +15,7 @@ def run(x: Inputs, settings: Settings, recurrent: bool) -> tuple[Tensor, Tensor 
     if torch.compiler.is_compiling():
         output, final, _ = _forward(*x, *settings, recurrent)
     elif not _kernels_serve(x.q):
+        dispatch.without_kernels(settings)
         output, final = chunked.forward(x, settings)  # Plain autograd serves more of PyTorch than an operator does.
     elif any(y is not None and unpack_dual(y).tangent is not None for y in x):
         raise NotImplementedError("gatedscan's kernels have no forward-mode derivative; use backward(), or the CPU")
@@ -41,17 +42,20 @@ def _forward(
     l2norm: bool,
     v_first: bool,
     final_state: bool,
+    backend: str,
     recurrent: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the final state, and what the backward pass keeps. Those that are absent are empty."""
-    x, settings = Inputs(q, k, v, g, b, w, state), Settings(cu_seqlens, scale, l2norm, v_first, final_state)
+    x, settings = Inputs(q, k, v, g, b, w, state), Settings(cu_seqlens, scale, l2norm, v_first, final_state, backend)
     final: Tensor | None
     kept = None
     if not _kernels_serve(q):
+        dispatch.without_kernels(settings)
         output, final = chunked.forward(x, settings)
     else:
         from gatedscan import portable  # Importing Triton is slow, and only a GPU needs it.
 
+        dispatch.check(x, settings)
         output, final, kept = (portable.decode if recurrent else portable.forward)(x, settings)
     return (
         output,
@@ -89,17 +93,18 @@ def _backward(
     scale: float,
     l2norm: bool,
     v_first: bool,
+    backend: str,
     kept: Tensor | None,
     d_output: Tensor,
     d_final: Tensor | None,
 ) -> list[Tensor]:
     """A gradient for each of the first seven arguments that is given."""
-    x, settings = Inputs(q, k, v, g, b, w, state), Settings(cu_seqlens, scale, l2norm, v_first)
+    x, settings = Inputs(q, k, v, g, b, w, state), Settings(cu_seqlens, scale, l2norm, v_first, backend=backend)
     if not _kernels_serve(q):
         return chunked.backward(x, settings, d_output, d_final)
     from gatedscan import portable
 
-    return portable.backward(x, settings, kept, d_output, d_final)
+    return portable.backward(x, settings, kept, d_output, d_final, dispatch.stages(x, settings, d_final))
 
 
 @_backward.register_fake
@@ -125,7 +130,8 @@ def _differentiate(ctx: Any, d_output: Tensor | None, d_final: Tensor | None, _:
     x, settings = Inputs(*tensors), ctx.settings
     d_output = torch.zeros_like(x.v) if d_output is None else d_output
     d_final = d_final if settings.final_state else None
-    found = iter(_backward(*x, cu_seqlens, settings.scale, settings.l2norm, settings.v_first, kept, d_output, d_final))
+    options = (settings.scale, settings.l2norm, settings.v_first, settings.backend)
+    found = iter(_backward(*x, cu_seqlens, *options, kept, d_output, d_final))
     return *(None if y is None else next(found) for y in x), *[None] * (len(Settings._fields) + 1)
 
 

@@ -20,8 +20,6 @@ from recurrence_support import (
     results,
 )
 
-from gatedscan.portable import plan
-
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("member", MEMBERS)
@@ -35,7 +33,7 @@ def test_the_wide_blocks_that_a_full_gpu_gets(member, device, monkeypatch):
     if device == "cuda":
         x = make(member, B=3, T=520, H=32, state=False, device=device, **HEAD)
     else:
-        monkeypatch.setitem(GPUS, 90, plan.Gpu(GPUS[90].shared_bytes, 1))
+        monkeypatch.setitem(GPUS, 90, GPUS[90]._replace(multiprocessors=1))
     assert_right(member, x)
 
 

@@ -12,7 +12,7 @@ from gatedscan.portable import plan
 def build(member, arch, monkeypatch, crowded=True, **sizes):
     """The interpreter compiles each kernel before it runs it, and refuses one that is too large, as a GPU would."""
     monkeypatch.setitem(GPUS, arch, GPUS[arch]._replace(multiprocessors=1 if crowded else 1000))
-    options = {"cu_seqlens": torch.tensor([0, 3]), **normalising(member)}
+    options = {"cu_seqlens": torch.tensor([0, 3]), "backend": "portable", **normalising(member)}
     x = make(member, T=3, **sizes)
     with interpreted(arch) as interpreter:
         interpreter.compile = True
@@ -61,6 +61,6 @@ def test_a_miscompiled_descriptor_would_be_noticed(monkeypatch):
 
 
 def test_a_kernel_too_large_for_its_gpu_would_be_noticed(monkeypatch):
-    monkeypatch.setitem(GPUS, 90, plan.Gpu(4096, 1))
+    monkeypatch.setitem(GPUS, 90, plan.Gpu(4096, 1, 9))
     with pytest.raises(Exception, match="shared memory"):
         build("linear_attn", 90, monkeypatch, K=128, V=128)

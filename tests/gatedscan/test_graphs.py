@@ -18,7 +18,7 @@ def assert_same(got, wanted):
 @pytest.mark.parametrize("final_state", [False, True])
 def test_the_operator_is_registered_truly(recurrent, final_state, device):
     x, offsets = packed("kda", device, 101)
-    arguments = (*each(torch.Tensor.requires_grad_, x), offsets, 0.1, True, False, final_state, recurrent)
+    arguments = (*each(torch.Tensor.requires_grad_, x), offsets, 0.1, True, False, final_state, "auto", recurrent)
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
     assert set(torch.library.opcheck(torch.ops.gatedscan.forward, arguments, test_utils=checks).values()) == {"SUCCESS"}
 

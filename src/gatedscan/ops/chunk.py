@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gatedscan.call import Inputs
+from gatedscan.call import Backend, Inputs
 from gatedscan.checks import check_qkv
 from gatedscan.ops import gates
 from gatedscan.ops.common import NormalizedState, Result, linear_attention, refuse, run
@@ -23,10 +23,13 @@ def chunk_linear_attn(
     output_final_state: bool = False,
     normalize: bool = True,
     cu_seqlens: Tensor | None = None,
+    *,
+    backend: Backend = "auto",
 ) -> tuple[Tensor, Tensor | NormalizedState | None]:
     """Linear attention: S += k v^T. With `normalize`, a state is the pair (S, the sum of the keys)."""
     check_qkv(q, k, v)
-    return linear_attention(Inputs(q, k, v), scale, initial_state, output_final_state, normalize, cu_seqlens, False)
+    x = Inputs(q, k, v)
+    return linear_attention(x, scale, initial_state, output_final_state, normalize, cu_seqlens, backend, False)
 
 
 def chunk_simple_gla(
@@ -43,12 +46,13 @@ def chunk_simple_gla(
     cu_seqlens_cpu: Tensor | None = None,
     *,
     chunk_size: int | None = None,
+    backend: Backend = "auto",
     **options: Any,
 ) -> Result:
     """SSD (Mamba-2): S = exp(g) S + k v^T, with g of [B, T, HV], or the same g_gamma of [HV] at every token."""
     check_qkv(q, k, v)
     x = Inputs(q, k, v, gates.simple_decay(g, g_gamma, q, v), state=initial_state)
-    return run(x, scale, output_final_state, state_v_first, cu_seqlens, options, cu_seqlens_cpu=cu_seqlens_cpu)
+    return run(x, scale, output_final_state, state_v_first, cu_seqlens, options, backend, cu_seqlens_cpu=cu_seqlens_cpu)
 
 
 def chunk_gla(
@@ -62,11 +66,13 @@ def chunk_gla(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
+    *,
+    backend: Backend = "auto",
 ) -> Result:
     """GLA: S = diag(exp(g)) S + k v^T, with g of [B, T, HV, K]."""
     check_qkv(q, k, v)
     x = Inputs(q, k, v, gates.per_key("g", g, q, v), state=initial_state)
-    return run(x, scale, output_final_state, state_v_first, cu_seqlens, {}, cu_seqlens_cpu=cu_seqlens_cpu)
+    return run(x, scale, output_final_state, state_v_first, cu_seqlens, {}, backend, cu_seqlens_cpu=cu_seqlens_cpu)
 
 
 def chunk_gated_delta_rule(
@@ -91,6 +97,7 @@ def chunk_gated_delta_rule(
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
     chunk_size: int | None = None,
+    backend: Backend = "auto",
     **options: Any,
 ) -> Result:
     """Gated DeltaNet: S = exp(g) S, then S += beta k (v - S^T k)^T, with g and beta of [B, T, HV]."""
@@ -100,7 +107,7 @@ def chunk_gated_delta_rule(
         g = gates.activated_decay(gates.per_head("g", g, q, v), use_gate_in_kernel, A_log, dt_bias)
     beta = gates.activated_beta(gates.per_head("beta", beta, q, v), use_beta_sigmoid_in_kernel, allow_neg_eigval)
     x, shared = Inputs(q, k, v, g, beta, state=initial_state), (output_final_state, state_v_first, cu_seqlens, options)
-    return run(x, scale, *shared, l2norm=use_qk_l2norm_in_kernel, cu_seqlens_cpu=cu_seqlens_cpu)
+    return run(x, scale, *shared, backend, l2norm=use_qk_l2norm_in_kernel, cu_seqlens_cpu=cu_seqlens_cpu)
 
 
 def chunk_kda(
@@ -130,6 +137,7 @@ def chunk_kda(
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
     chunk_size: int | None = None,
+    backend: Backend = "auto",
     **options: Any,
 ) -> Result:
     """Kimi Delta Attention: Gated DeltaNet with a decay for each key channel, g of [B, T, HV, K]."""
@@ -138,7 +146,7 @@ def chunk_kda(
     g = gates.activated_decay(gates.per_key("g", g, q, v), use_gate_in_kernel, A_log, dt_bias, lower_bound)
     beta = gates.activated_beta(gates.per_head("beta", beta, q, v), use_beta_sigmoid_in_kernel, allow_neg_eigval)
     x, shared = Inputs(q, k, v, g, beta, state=initial_state), (output_final_state, state_v_first, cu_seqlens, options)
-    return run(x, scale, *shared, l2norm=use_qk_l2norm_in_kernel, cu_seqlens_cpu=cu_seqlens_cpu)
+    return run(x, scale, *shared, backend, l2norm=use_qk_l2norm_in_kernel, cu_seqlens_cpu=cu_seqlens_cpu)
 
 
 def chunk_gdn2(
@@ -165,6 +173,7 @@ def chunk_gdn2(
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
     chunk_size: int | None = None,
+    backend: Backend = "auto",
     **options: Any,
 ) -> Result:
     """GDN-2: S = diag(exp(g)) S, then S += k (w v - S^T (b k))^T, with g, b of [B, T, HV, K] and w shaped as v."""
@@ -173,4 +182,4 @@ def chunk_gdn2(
     g = gates.activated_decay(gates.per_key("g", g, q, v), use_gate_in_kernel, A_log, dt_bias, lower_bound)
     x = Inputs(q, k, v, g, gates.per_key("b", b, q, v), gates.per_value("w", w, q, v), initial_state)
     shared = (output_final_state, state_v_first, cu_seqlens, options)
-    return run(x, scale, *shared, l2norm=use_qk_l2norm_in_kernel, cu_seqlens_cpu=cu_seqlens_cpu)
+    return run(x, scale, *shared, backend, l2norm=use_qk_l2norm_in_kernel, cu_seqlens_cpu=cu_seqlens_cpu)

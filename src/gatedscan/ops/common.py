@@ -3,18 +3,19 @@
 import math
 import numbers
 import warnings
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from gatedscan import engine
-from gatedscan.call import Inputs, Settings, state_shape
+from gatedscan.call import Backend, Inputs, Settings, state_shape
 from gatedscan.checks import check_offsets, check_packing, check_shape
 
 Result = tuple[Tensor, Tensor | None]
 NormalizedState = tuple[Tensor | None, Tensor | None]
 
+_BACKENDS = get_args(Backend)
 _NORMALIZE_EPSILON = 1e-10
 _INSTEAD = {
     "cp_context": "pass each rank's final state to the next as initial_state",
@@ -39,6 +40,7 @@ def run(
     state_v_first: bool,
     cu_seqlens: Tensor | None,
     options: dict[str, Any],
+    backend: Backend,
     *,
     l2norm: bool = False,
     recurrent: bool = False,
@@ -46,6 +48,8 @@ def run(
 ) -> Result:
     """The caller has checked all of x but its state. `options` are the keywords that its signature does not name."""
     v_first = _state_layout(state_v_first, options)
+    if not isinstance(backend, str) or backend not in _BACKENDS:
+        raise ValueError(f'backend must be "auto", "portable" or "native", not {backend!r}')
     if scale is not None and not isinstance(scale, numbers.Real | torch.SymFloat):
         raise TypeError(f"scale must be a number or None, not {type(scale).__name__}")
     if isinstance(scale, float) and not torch.compiler.is_compiling() and not math.isfinite(scale):
@@ -55,7 +59,7 @@ def run(
         if isinstance(cu_seqlens_cpu, Tensor) and not torch.compiler.is_compiling() and cu_seqlens_cpu.is_cpu:
             check_offsets("cu_seqlens_cpu", cu_seqlens_cpu, x.q.shape[1])
     scale = x.q.shape[3] ** -0.5 if scale is None else float(scale)
-    settings = Settings(cu_seqlens, scale, bool(l2norm), bool(v_first), bool(output_final_state))
+    settings = Settings(cu_seqlens, scale, bool(l2norm), bool(v_first), bool(output_final_state), backend)
     if x.state is not None:
         axes = "[N, HV, V, K]" if v_first else "[N, HV, K, V]"
         check_shape("initial_state", x.state, x.q, axes, state_shape(x, settings))
@@ -84,6 +88,7 @@ def linear_attention(
     output_final_state: bool,
     normalize: bool,
     cu_seqlens: Tensor | None,
+    backend: Backend,
     recurrent: bool,
 ) -> tuple[Tensor, Tensor | NormalizedState | None]:
     """The normaliser, q . (the keys so far), is the same recurrence with a value of 1, whose state is their sum."""
@@ -92,7 +97,8 @@ def linear_attention(
     if paired and len(state) != 2:
         raise ValueError(f"initial_state has {len(state)} parts; it must be a tensor, or the pair that a call returned")
     state, key_sum = state if paired else (state, None)
-    output, final = run(x._replace(state=state), scale, output_final_state, False, cu_seqlens, {}, recurrent=recurrent)
+    x = x._replace(state=state)
+    output, final = run(x, scale, output_final_state, False, cu_seqlens, {}, backend, recurrent=recurrent)
     if not normalize:
         return output, final
     if key_sum is not None:
@@ -103,6 +109,6 @@ def linear_attention(
     wide = torch.promote_types(x.v.dtype, torch.float32)
     narrow = wide if x.v.dtype == torch.float16 else x.v.dtype
     ones = Inputs(x.q.to(narrow), x.k.to(narrow), x.v.new_ones(*x.v.shape[:3], 1, dtype=narrow), state=key_sum)
-    total, key_sum = run(ones, scale, True, False, cu_seqlens, {}, recurrent=recurrent)
+    total, key_sum = run(ones, scale, True, False, cu_seqlens, {}, "portable", recurrent=recurrent)
     assert key_sum is not None
     return (output / (total.to(wide) + _NORMALIZE_EPSILON)).to(output.dtype), (final, key_sum.movedim(3, 1))

@@ -6,6 +6,8 @@
 Only the matrices are kept between the two. No two programs write one element, so there are no atomics.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -33,8 +35,19 @@ def decode(x: Inputs, settings: Settings) -> tuple[Tensor, Tensor | None, Tensor
     return output, final, None
 
 
+class Stages:
+    """The two stages of the backward pass that another back end may replace."""
+
+    def reverse_scan(self, launch: Launcher, **tensors: Any) -> None:
+        launch.over_states(scans.reverse_scan, **tensors)
+
+    def gradients(self, launch: Launcher, **tensors: Any) -> None:
+        kernel = channel_gradients.channel_gradients if launch.x.decays_by_channel else gradients.gradients
+        launch.over_chunks(kernel, **tensors)
+
+
 def backward(
-    x: Inputs, settings: Settings, pairs: Tensor | None, d_output: Tensor, d_final: Tensor | None
+    x: Inputs, settings: Settings, pairs: Tensor | None, d_output: Tensor, d_final: Tensor | None, stages: Stages
 ) -> list[Tensor]:
     """A gradient for each input that is given, in their order."""
     launch = Launcher(x, settings)
@@ -48,13 +61,13 @@ def backward(
     dv = launch.per_token(x.v.shape, x.v.dtype)
     d_r = x.v.new_empty(x.v.shape) if erase else dv
     d_initial = None if x.state is None else x.state.new_empty(x.state.shape)
-    launch.over_states(scans.reverse_scan, d_final=dense(d_final), d_initial=d_initial, d_states=d_states, dR=d_r)
+    stages.reverse_scan(launch, d_final=dense(d_final), d_initial=d_initial, d_states=d_states, dR=d_r)
     named.update(Q=None, E=None, Kd=None)  # Their memory serves the gradients.
 
     dq, dk = (launch.per_token((*x.v.shape[:3], named["K"]), x.q.dtype) for _ in range(2))
     dg, db, dw = (None if gate is None else launch.per_token(gate.shape, gate.dtype) for gate in (x.g, x.b, x.w))
-    launch.over_chunks(
-        channel_gradients.channel_gradients if x.decays_by_channel else gradients.gradients,
+    stages.gradients(
+        launch,
         states=states,
         d_states=d_states,
         U=u if erase else named["v"],

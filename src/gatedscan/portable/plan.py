@@ -20,7 +20,12 @@ _WIDE_MEMORY = 160 << 10
 class Gpu(NamedTuple):
     shared_bytes: int
     multiprocessors: int
-    tensor_memory: bool = False  # Blackwell's accumulators live there, in 512 columns.
+    major: int  # of the compute capability
+
+    @property
+    def tensor_memory(self) -> bool:
+        """Blackwell's accumulators live there, in 512 columns."""
+        return self.major in (10, 11)
 
 
 Config = dict[str, int]
@@ -29,7 +34,7 @@ Config = dict[str, int]
 @functools.cache
 def gpu(device: torch.device) -> Gpu:
     found: Any = torch.cuda.get_device_properties(device)
-    return Gpu(found.shared_memory_per_block_optin, found.multi_processor_count, found.major in (10, 11))
+    return Gpu(found.shared_memory_per_block_optin, found.multi_processor_count, found.major)
 
 
 def padded(size: int) -> int:

@@ -63,7 +63,7 @@ def is_late(i, level):
 
 
 @triton.jit
-def _spans(i, t, span):
+def in_span(i, t, span):
     level = tl.maximum(span - LEVEL, 0)
     in_block = ((i ^ t) >> level == 0) & ((t <= i) == is_late(i, level))
     return tl.where(span == SINCE, t <= i, tl.where(span == UNTIL, t > i, in_block))
@@ -76,8 +76,8 @@ def fill_masks(masks, C: tl.constexpr):
     i = tl.arange(0, C)[:, None]
     j = tl.arange(0, C)[None, :]
     masks += span * (KINDS * C * C) + (i * C + j)
-    tl.store(masks + GATES * C * C, _bits(_spans(i, j, span)))
-    tl.store(masks + TOKENS * C * C, _bits(_spans(j, i, span)))
+    tl.store(masks + GATES * C * C, _bits(in_span(i, j, span)))
+    tl.store(masks + TOKENS * C * C, _bits(in_span(j, i, span)))
     tl.store(masks + PAIRS * C * C, _bits(at_level(i, j, tl.maximum(span - LEVEL, 0))))
 
 

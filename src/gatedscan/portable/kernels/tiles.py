@@ -29,12 +29,16 @@ def sequence(n, offsets, T, C: tl.constexpr):
 @triton.jit
 def chunk(offsets, T, N, HV, C: tl.constexpr):
     """This program's place in the tables, head, first token and count of tokens, which is 0 or less if it is idle."""
-    place = tl.program_id(0)
+    return chunk_at(tl.program_id(0), offsets, T, N, HV, C)
+
+
+@triton.jit
+def chunk_at(place, offsets, T, N, HV, C: tl.constexpr):
     slot = place // HV
     if offsets is None:
         n = slot // tl.cdiv(T, C)
     else:
-        n = tl.zeros_like(slot)
+        n = slot * 0
         above = N
         while n + 1 < above:
             middle = n + (above - n) // 2

@@ -1,0 +1,3 @@
+from gatedscan.cli import app
+
+app(prog_name="gatedscan")

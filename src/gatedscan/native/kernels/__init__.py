@@ -1,0 +1,1 @@
+"""Gluon kernels for the backward pass. `cores` is the only file that tells Blackwell from Hopper."""

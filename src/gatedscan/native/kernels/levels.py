@@ -1,0 +1,115 @@
+"""The decay of a chunk's channels, a span at a time (see `portable.kernels.decay`), on [K, C] tiles.
+
+Sums of gates, and their gradients, are products with the span's mask, written to shared memory as it is needed.
+"""
+
+import math
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from gatedscan.native.kernels import transfers
+from gatedscan.native.kernels.transfers import C, K, flipped
+from gatedscan.portable.kernels import decay
+from gatedscan.portable.kernels.products import halves
+
+# Columns of tensor memory: four totals, then two operands.
+D_G = gl.constexpr(0)
+PRODUCT = gl.constexpr(64)
+PAIRS = gl.constexpr(128)
+_SUMS = gl.constexpr(192)
+_HIGH = gl.constexpr(256)
+_LOW = gl.constexpr(288)
+
+_LEVELS = gl.constexpr(C.value.bit_length() - 1)
+_LOG2_E = gl.constexpr(math.log2(math.e))
+
+
+@gluon.jit
+def room():
+    """For the gates in two halves, a span's mask, and one level's part of dA or dL."""
+    return transfers.room([C, K]), transfers.room([C, K]), transfers.room([C, C]), transfers.room([C, C])
+
+
+@gluon.jit
+def store_gates(work, gates):
+    high, low = halves(decay.clamped(gates.to(gl.float32)) * _LOG2_E, gl.bfloat16)
+    work[0].store(high)
+    work[1].store(low)
+
+
+@gluon.jit
+def _start_sums(cores, work, span):
+    """The caller has seen to it that no warp still reads the last mask."""
+    high, low, mask, _ = work
+    i, t = transfers.indices(C, C, cores.layout(C, C))
+    mask.store(decay.in_span(i, t, span).to(gl.bfloat16))
+    transfers.publish()
+    return cores.add(cores.product(_SUMS, flipped(low), flipped(mask)), flipped(high), flipped(mask))
+
+
+@gluon.jit
+def factor(cores, work, SPAN: gl.constexpr):
+    """Each token's factor. The span's mask stays for `spread`."""
+    gl.thread_barrier()
+    sums = _start_sums(cores, work, SPAN)
+    cores = cores.wait()
+    return cores, gl.exp2(cores.load(sums))
+
+
+@gluon.jit
+def spread(cores, work, d_g, d_sum):
+    """Adds the gradient of each token's sum of gates to those gates."""
+    high, low = halves(d_sum, gl.bfloat16)
+    high, low = cores.operand(_HIGH, high), cores.operand(_LOW, low)
+    d_g = cores.add(cores.add(d_g, low, work[2]), high, work[2])
+    cores = cores.wait()
+    return cores, cores.resumed(d_g)
+
+
+@gluon.jit
+def load_gate(gate, layout: gl.constexpr):
+    """The erase gate, from a [C, K] buffer or from beta's row."""
+    if len(gate.shape) == 2:
+        found = flipped(gate).load(layout).to(gl.float32)
+    else:
+        found = gate.load(gl.SliceLayout(0, layout))[None, :]
+    return found
+
+
+@gluon.jit
+def walk(cores, work, d_pairs, keys, queries, gate, d_g, d_later, d_k):
+    """Adds what comes through the pairs below the diagonal. The later token brings its q, or else its gated k."""
+    _, _, mask, pairs = work
+    SQUARE: gl.constexpr = cores.layout(C, C)
+    TALL: gl.constexpr = cores.layout(K, C)
+    i, j = transfers.indices(C, C, SQUARE)
+    _, token = transfers.indices(K, C, TALL)
+    d_pairs = d_pairs.to(gl.bfloat16)
+    gl.thread_barrier()
+    pairs.store(d_pairs)
+    gl.thread_barrier()
+    symmetric = gl.where(i > j, d_pairs, flipped(pairs).load(SQUARE))
+
+    for level in range(_LEVELS):
+        gl.thread_barrier()
+        pairs.store(gl.where(decay.at_level(i, j, level), symmetric, 0.0))
+        sums = _start_sums(cores, work, decay.LEVEL + level)
+        late = decay.is_late(token, level)
+        if queries is None:
+            x = flipped(keys).load(TALL).to(gl.float32)
+            x = gl.where(late, x * load_gate(gate, TALL), x)
+        else:
+            x = gl.where(late, flipped(queries).load(TALL), flipped(keys).load(TALL)).to(gl.float32)
+        cores = cores.wait()
+        decayed = gl.exp2(cores.load(sums))
+        x *= decayed
+        d_x = cores.product(PRODUCT, cores.operand(_HIGH, x), pairs)
+        cores = cores.wait()
+        d_x = cores.load(d_x)
+        d_g = cores.add(d_g, cores.operand(_LOW, x * d_x), mask)
+        d_later = gl.where(late, d_later + d_x * decayed, d_later)
+        d_k = gl.where(late, d_k, d_k + d_x * decayed)
+        cores = cores.wait()
+        d_g = cores.resumed(d_g)
+    return cores, d_g, d_later, d_k

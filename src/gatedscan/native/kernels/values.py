@@ -1,0 +1,96 @@
+"""What both chunk stages do on the side of the value channels: fetch a chunk's tiles, and the plain sums.
+
+The chunk stages are persistent: a program takes every so-manyth chunk, and fetches the next one's tiles as soon as it
+has used this one's. An idle slot counts as a chunk of no tokens, whose stores are all left out.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from gatedscan.native.kernels import transfers
+from gatedscan.native.kernels.transfers import C, K
+from gatedscan.portable.kernels import tiles
+
+_BAND = gl.constexpr(16)  # rows that eight warps read at once
+
+
+@gluon.constexpr_function
+def coalesced(width):
+    """For eight warps, and rows of this width: a thread takes eight neighbours."""
+    return gl.BlockedLayout([1, 8], [256 // width, width // 8], [8, 1], [1, 0])
+
+
+@gluon.jit
+def locate(place, places, offsets, T, N, HV):
+    """A chunk's place, head, first token and count of tokens. Past the last chunk, the last one's."""
+    place, head, token, count = tiles.chunk_at(gl.minimum(place, places - 1), offsets, T, N, HV, C)
+    return place, head, gl.where(count > 0, token, 0), count
+
+
+@gluon.jit
+def room(V: gl.constexpr, ERASE: gl.constexpr):
+    """For dO, U, dR, the chunk's first state, and its last state's gradient."""
+    d_out = transfers.room([C, V])
+    u = transfers.room([C, V])
+    d_r = transfers.room([C, V]) if ERASE else u
+    return d_out, u, d_r, transfers.room([V, K]), transfers.room([V, K])
+
+
+@gluon.jit
+def fetch(buffers, sources, table, stage, chunk, arrived, wanted, HALVES: gl.constexpr):
+    d_out, u, d_r, state, d_state = buffers
+    d_output, U, dR, states, d_states = sources
+    place, head, token, count = chunk
+    V: gl.constexpr = u.shape[1]
+    mbarrier.expect(arrived, 2 * V * ((2 if dR is None else 3) * C + 2 * K) + table.bytes, wanted)
+    transfers.fetch_tokens(d_out, d_output, token, count, head * V, arrived, wanted)
+    transfers.fetch_tokens(u, U, token, count, head * V, arrived, wanted)
+    if dR is not None:
+        transfers.fetch_tokens(d_r, dR, token, count, head * V, arrived, wanted)
+    transfers.fetch_matrix(state, states, place * (HALVES * V), arrived, wanted)
+    transfers.fetch_matrix(d_state, d_states, place * (HALVES * V), arrived, wanted)
+    table.fetch(stage, place, arrived, wanted)
+
+
+@gluon.jit
+def load_tokens(base, stride, count, WIDTH: gl.constexpr):
+    i, j = transfers.indices(C, WIDTH, coalesced(WIDTH))
+    return gl.load(base + (i * stride + j), mask=i < count, other=0.0)
+
+
+@gluon.jit
+def store_tokens(base, stride, count, tile):
+    i, j = transfers.indices(C, tile.shape[1], gl.constexpr(tile.type.layout))
+    gl.store(base + (i * stride + j), tile.to(base.dtype.element_ty), mask=i < count)
+
+
+@gluon.jit
+def store_per_token(base, HV, count, x):
+    i = gl.arange(0, C, x.type.layout)
+    gl.store(base + i * HV, x.to(base.dtype.element_ty), mask=i < count)
+
+
+@gluon.jit
+def through_writes(d_r, v, write, dv, stride, count):
+    """Stores dv = w dR, and returns dw = v dR."""
+    d_r = d_r.load(v.type.layout).to(gl.float32)
+    store_tokens(dv, stride, count, d_r * write.to(gl.float32))
+    return d_r * v.to(gl.float32)
+
+
+@gluon.jit
+def fade_terms(state, d_state, lost, d_lost, place, HALVES: gl.constexpr):
+    """[_BAND, K], whose sum down the rows is that of S dS over the values. `lost` holds the states' second halves."""
+    V: gl.constexpr = state.shape[0]
+    i, j = transfers.indices(_BAND, K, coalesced(K))
+    terms = gl.zeros([_BAND, K], gl.float32, coalesced(K))
+    for row in gl.static_range(0, V, _BAND):
+        before = state.slice(row, _BAND).load(coalesced(K)).to(gl.float32)
+        d_after = d_state.slice(row, _BAND).load(coalesced(K)).to(gl.float32)
+        if HALVES == 2:
+            start = ((2 * place + 1) * V + row) * K
+            before += gl.load(lost + start + (i * K + j)).to(gl.float32)
+            d_after += gl.load(d_lost + start + (i * K + j)).to(gl.float32)
+        terms += before * d_after
+    return terms

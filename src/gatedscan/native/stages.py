@@ -1,0 +1,80 @@
+"""Launches the native kernels in place of the portable backward's two stages."""
+
+from typing import Any
+
+from gatedscan import portable
+from gatedscan.call import Inputs
+from gatedscan.native import descriptors
+from gatedscan.native.kernels.channel_gradients import native_channel_gradients
+from gatedscan.native.kernels.gradients import native_gradients
+from gatedscan.native.kernels.scan import native_reverse_scan
+from gatedscan.portable import plan
+from gatedscan.portable.kernels import factors
+from gatedscan.portable.launch import Launcher
+
+
+class Stages(portable.Stages):
+    def __init__(self, scan_block: int) -> None:
+        self.scan_block = scan_block
+
+    def reverse_scan(self, launch: Launcher, **tensors: Any) -> None:
+        x, named, block = launch.x, launch.named, self.scan_block
+        keys = named["K"]
+        tensors.update(
+            Q=descriptors.tokens(named["Q"], keys, named["Q_stride"]),
+            E=descriptors.tokens(named["E"], keys),
+            Kd=descriptors.tokens(named["Kd"], keys, named["Kd_stride"]),
+            d_output=descriptors.tokens(named["d_output"], block),
+            dR=descriptors.tokens(tensors["dR"], block),
+            d_states=descriptors.matrices(tensors["d_states"], block),
+            pairs=descriptors.matrices(named["pairs"], named["C"]),
+            fade=descriptors.vectors(named["fade"]),
+        )
+        programs = named["N"] * named["HV"] * named["V"] // block
+        _run(launch, native_reverse_scan, programs, block // 16, _scan_rows(x), BV=block, **tensors)
+
+    def gradients(self, launch: Launcher, **tensors: Any) -> None:
+        x, named = launch.x, launch.named
+        keys, values, places = named["K"], named["V"], launch.matrices_shape[0] * named["HV"]
+        tensors.update(
+            q=descriptors.tokens(named["q"], keys, named["q_stride"]),
+            k=descriptors.tokens(named["k"], keys, named["k_stride"]),
+            U=descriptors.tokens(tensors["U"], values, tensors["U_stride"]),
+            dR=descriptors.tokens(tensors["dR"], values),
+            d_output=descriptors.tokens(named["d_output"], values),
+            states=descriptors.matrices(tensors["states"], values),
+            d_states=descriptors.matrices(tensors["d_states"], values),
+            lost=tensors["states"],
+            d_lost=tensors["d_states"],
+            dq=descriptors.tokens(tensors["dq"], keys),
+            dk=descriptors.tokens(tensors["dk"], keys),
+        )
+        if x.w is not None:
+            tensors.update(b=descriptors.tokens(named["b"], keys), db=descriptors.tokens(tensors["db"], keys))
+        kernel = native_channel_gradients if x.decays_by_channel else native_gradients
+        programs = min(places, plan.gpu(x.q.device).multiprocessors)
+        _run(launch, kernel, programs, 8, _chunk_rows(x), places=places, **tensors)
+
+
+def _run(launch: Launcher, kernel: Any, programs: int, warps: int, rows: list[Any], **arguments: Any) -> None:
+    arguments.update(
+        table=descriptors.vectors(launch.named["table"]),
+        ROWS=sum(1 << row.value for row in rows),
+        BLACKWELL=plan.gpu(launch.x.q.device).tensor_memory,
+    )
+    launch.run(kernel, programs, {"num_warps": warps, "num_stages": 1}, **arguments)
+
+
+def _beta_row(x: Inputs) -> list[Any]:
+    return [factors.BETA] if x.b is not None and x.w is None else []
+
+
+def _scan_rows(x: Inputs) -> list[Any]:
+    if x.decays_by_channel:
+        return _beta_row(x)
+    return [factors.TO_Q, factors.TO_KD, *([] if x.b is None else [factors.TO_E, factors.BETA])]
+
+
+def _chunk_rows(x: Inputs) -> list[Any]:
+    decay = [] if x.g is None or x.decays_by_channel else [factors.G_HIGH, factors.G_LOW, factors.UNTIL]
+    return [factors.Q_NORM, factors.K_NORM, *_beta_row(x), *decay]

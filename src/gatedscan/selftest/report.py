@@ -1,0 +1,75 @@
+"""Checks and times every member, and gathers what we need to know of the machine."""
+
+import os
+import platform
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from gatedscan.selftest import process
+from gatedscan.selftest.case import MEMBERS, Case
+from kernelvet import __version__
+
+FORMAT = 1
+_SHAPES = ((128, 128), (128, 64), (64, 64))  # V, and the scan's share of it
+_MAX_PROCESSES = 9
+
+
+def obstacle(device: str) -> str | None:
+    """Why the native kernels cannot be tried here, if they cannot."""
+    if not torch.cuda.is_available():
+        return "a CUDA GPU, and torch finds none"
+    from gatedscan.native import plan
+
+    call = Case("linear_attn", device=device).call([1], 1, 1)
+    return plan.refusal(call.x, call.settings)
+
+
+def gather(device: str, time_limit: float, show: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
+    """`show` gets each row as it is ready. A member is timed only if it has passed."""
+    from gatedscan.selftest import trials
+
+    def rows(trial: str, cases: list[Case]) -> list[dict[str, Any]]:
+        results = process.run(trial, cases, time_limit)
+        return [{"member": c.member, "V": c.values, "scan_block": c.scan_block, **r} for c, r in zip(cases, results)]
+
+    cases = [Case(member, *shape, device) for member in MEMBERS for shape in _SHAPES]
+    checks = []
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_PROCESSES)) as pool:
+        for (row,) in pool.map(lambda case: rows("check", [case]), cases):
+            checks.append(row)
+            show(row)
+
+    failed = {row["member"] for row in checks if row["fault"]}
+    plain = Case("", device=device, state=None, cu_seqlens=None, d_final=False)
+    timed = [plain._replace(member=member) for member in MEMBERS if member not in failed]
+    times = rows("time", timed) if timed else []
+    for row in times:
+        show(row)
+    return {
+        "format": FORMAT,
+        "passed": not any(row["fault"] for row in checks + times),
+        "machine": _machine(device),
+        "tolerance": trials.TOLERANCE,
+        "checks": checks,
+        "timed": trials.TIMED,
+        "times": times,
+    }
+
+
+def _machine(device: str) -> dict[str, Any]:
+    import triton
+
+    gpu = torch.cuda.get_device_properties(device)
+    return {
+        "gpu": gpu.name,
+        "capability": f"{gpu.major}.{gpu.minor}",
+        "multiprocessors": gpu.multi_processor_count,
+        "cuda": torch.version.cuda,
+        "torch": str(torch.__version__),
+        "triton": triton.__version__,
+        "python": platform.python_version(),
+        "gatedscan": __version__,
+    }
