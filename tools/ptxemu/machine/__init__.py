@@ -1,0 +1,1 @@
+"""The state of a running thread block: registers, memories, barriers, and who has seen what."""
