@@ -66,14 +66,13 @@ def native_channel_gradients(
     for turn in tl.range(gl.program_id(0), places, gl.num_programs(0), disable_licm=True):
         chunk = following
         place, head, token, count = chunk
-        here = token * HV + head
         more = turn + gl.num_programs(0) < places
         following = values.locate(turn + gl.num_programs(0), places, offsets, T, N, HV)
-        gates = values.load_tokens(g + here * K, HV * K, count, K)
+        gates = values.load_tokens(g, chunk, HV * K, K)
         if ERASE:
-            written = values.load_tokens(v + token * v_stride + head * V, v_stride, count, V)
+            written = values.load_tokens(v, chunk, v_stride, V)
         if CHANNEL_B:
-            write = values.load_tokens(w + here * V, HV * V, count, V)
+            write = values.load_tokens(w, chunk, HV * V, V)
         transfers.reclaim(0)
         mbarrier.expect(arrived.index(1), (6 if CHANNEL_B else 4) * C * K)
         transfers.fetch_tokens(queries, q, token, count, head // group * K, arrived.index(1), True)
@@ -87,11 +86,11 @@ def native_channel_gradients(
         d_fade = gl.convert_layout(d_fade, gl.SliceLayout(1, TALL))
         levels.store_gates(work, gates)
         if CHANNEL_B:
-            d_write = values.through_writes(d_r, written, write, dv + here * V, HV * V, count)
-            values.store_tokens(dw + here * V, HV * V, count, d_write)
+            d_write = values.through_writes(d_r, written, write, dv, chunk, HV)
+            values.store_tokens(dw, chunk, HV, d_write)
         elif ERASE:
             write = table.down(stage, factors.BETA, values.coalesced(V))
-            d_beta = gl.sum(values.through_writes(d_r, written, write, dv + here * V, HV * V, count), 1)
+            d_beta = gl.sum(values.through_writes(d_r, written, write, dv, chunk, HV), 1)
 
         # k, through the last state.
         d_k = cores.product(levels.PRODUCT, flipped(d_state), flipped(u))
@@ -135,11 +134,10 @@ def native_channel_gradients(
                 _send(erase, d_e * _tile(keys, TALL), db, chunk)
             else:
                 d_beta += gl.convert_layout(gl.sum(d_e * _tile(keys, TALL), 0), d_beta.type.layout)
-                values.store_per_token(db + here, HV, count, d_beta)
+                values.store_per_token(db, chunk, HV, d_beta)
 
         _send(keys, _per_norm(d_k, table.across(stage, factors.K_NORM, TALL)), dk, chunk)
-        channel, t = transfers.indices(K, C, TALL)
-        gl.store(dg + here * K + (t * (HV * K) + channel), cores.load(d_g).to(dg.dtype.element_ty), mask=t < count)
+        values.store_tokens(dg, chunk, HV, flipped(cores.load(d_g)))
         stage ^= 1
 
     transfers.reclaim(0)

@@ -76,24 +76,24 @@ def native_gradients(
     arrived = transfers.barriers(2)
 
     sources = (d_output, U, dR, states, d_states)
-    chunk = values.locate(gl.program_id(0), places, offsets, T, N, HV)
-    values.fetch(buffers, sources, table, 0, chunk, arrived.index(0), True, HALVES)
-    _fetch_keys(queries, keys, q, k, chunk, group, arrived.index(1), True)
+    following = values.locate(gl.program_id(0), places, offsets, T, N, HV)
+    values.fetch(buffers, sources, table, 0, following, arrived.index(0), True, HALVES)
+    _fetch_keys(queries, keys, q, k, following, group, arrived.index(1), True)
     stage = gl.to_tensor(0)
     for turn in tl.range(gl.program_id(0), places, gl.num_programs(0), disable_licm=True):
+        chunk = following
         place, head, token, count = chunk
-        here = token * HV + head
         more = turn + gl.num_programs(0) < places
-        chunk = values.locate(turn + gl.num_programs(0), places, offsets, T, N, HV)
+        following = values.locate(turn + gl.num_programs(0), places, offsets, T, N, HV)
         if ERASE:
-            written = values.load_tokens(v + token * v_stride + head * V, v_stride, count, V)
+            written = values.load_tokens(v, chunk, v_stride, V)
 
         mbarrier.wait(arrived.index(0), stage)
         d_a = cores.product(_WITH_Q, d_out, flipped(u))
         if ERASE:
             d_l = cores.product(_WITH_E, d_r, flipped(u))
             write = table.down(stage, factors.BETA, values.coalesced(V))
-            d_beta = _row_sums(values.through_writes(d_r, written, write, dv + here * V, HV * V, count), SQUARE)
+            d_beta = _row_sums(values.through_writes(d_r, written, write, dv, chunk, HV), SQUARE)
             d_e = cores.product(_D_E, d_r, state)
         d_q = cores.product(_D_Q, d_out, state)
         d_k = cores.product(_D_K, u, d_state)
@@ -103,7 +103,7 @@ def native_gradients(
         cores = cores.wait()
         d_q, d_k = cores.load(d_q), cores.load(d_k)
         transfers.reclaim(0)
-        values.fetch(buffers, sources, table, stage ^ 1, chunk, arrived.index(0), more, HALVES)
+        values.fetch(buffers, sources, table, stage ^ 1, following, arrived.index(0), more, HALVES)
 
         mbarrier.wait(arrived.index(1), stage)
 
@@ -150,7 +150,7 @@ def native_gradients(
             squares.index(_L_FOR_E).store((d_l * beta[:, None] * earlier_norm).to(gl.bfloat16))
             squares.index(_L_FOR_K).store((d_l * (beta * k_norm)[:, None]).to(gl.bfloat16))
             kk = cores.load(kk) * d_l * k_norm[:, None] * earlier_norm
-            values.store_per_token(db + here, HV, count, d_beta + gl.sum(kk, 1))
+            values.store_per_token(db, chunk, HV, d_beta + gl.sum(kk, 1))
             if DECAYS:
                 terms += kk * beta[:, None]
         if DECAYS:
@@ -173,10 +173,10 @@ def native_gradients(
         d_q, d_k = cores.load(d_q), cores.load(d_k)
         if DECAYS:
             d_g = gl.sum(gl.where(j < i, cores.load(spanning) + d_until, d_since), 1)
-            values.store_per_token(dg + here, HV, count, d_g + d_whole)
+            values.store_per_token(dg, chunk, HV, d_g + d_whole)
 
         gl.thread_barrier()
-        _fetch_keys(queries, keys, q, k, chunk, group, arrived.index(1), more)
+        _fetch_keys(queries, keys, q, k, following, group, arrived.index(1), more)
         outgoing.index(0).store((d_q * scale).to(gl.bfloat16))
         outgoing.index(1).store(d_k.to(gl.bfloat16))
         transfers.publish()

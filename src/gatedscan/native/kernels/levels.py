@@ -78,8 +78,19 @@ def load_gate(gate, layout: gl.constexpr):
 
 
 @gluon.jit
+def _vectors(keys, queries, gate, late, layout: gl.constexpr):
+    """What each token brings to its pairs at a level: the earlier one its k, the later one its q or its gated k."""
+    x = flipped(keys).load(layout)
+    if queries is None:
+        x = gl.where(late, x.to(gl.float32) * load_gate(gate, layout), x.to(gl.float32))
+    else:
+        x = gl.where(late, flipped(queries).load(layout), x).to(gl.float32)
+    return x
+
+
+@gluon.jit
 def walk(cores, work, d_pairs, keys, queries, gate, d_g, d_later, d_k):
-    """Adds what comes through the pairs below the diagonal. The later token brings its q, or else its gated k."""
+    """Adds what comes through the pairs below the diagonal. It takes either `queries` or `gate`."""
     _, _, mask, pairs = work
     SQUARE: gl.constexpr = cores.layout(C, C)
     TALL: gl.constexpr = cores.layout(K, C)
@@ -96,20 +107,16 @@ def walk(cores, work, d_pairs, keys, queries, gate, d_g, d_later, d_k):
         pairs.store(gl.where(decay.at_level(i, j, level), symmetric, 0.0))
         sums = _start_sums(cores, work, decay.LEVEL + level)
         late = decay.is_late(token, level)
-        if queries is None:
-            x = flipped(keys).load(TALL).to(gl.float32)
-            x = gl.where(late, x * load_gate(gate, TALL), x)
-        else:
-            x = gl.where(late, flipped(queries).load(TALL), flipped(keys).load(TALL)).to(gl.float32)
+        x = _vectors(keys, queries, gate, late, TALL)
         cores = cores.wait()
         decayed = gl.exp2(cores.load(sums))
-        x *= decayed
-        d_x = cores.product(PRODUCT, cores.operand(_HIGH, x), pairs)
+        d_x = cores.product(PRODUCT, cores.operand(_HIGH, x * decayed), pairs)
         cores = cores.wait()
-        d_x = cores.load(d_x)
-        d_g = cores.add(d_g, cores.operand(_LOW, x * d_x), mask)
-        d_later = gl.where(late, d_later + d_x * decayed, d_later)
-        d_k = gl.where(late, d_k, d_k + d_x * decayed)
+        d_x = cores.load(d_x) * decayed
+        d_sum = d_x * _vectors(keys, queries, gate, late, TALL)  # Read again, as there are no registers to keep them.
+        d_g = cores.add(d_g, cores.operand(_LOW, d_sum), mask)
+        d_later = gl.where(late, d_later + d_x, d_later)
+        d_k = gl.where(late, d_k, d_k + d_x)
         cores = cores.wait()
         d_g = cores.resumed(d_g)
     return cores, d_g, d_later, d_k

@@ -25,7 +25,14 @@ def coalesced(width):
 def locate(place, places, offsets, T, N, HV):
     """A chunk's place, head, first token and count of tokens. Past the last chunk, the last one's."""
     place, head, token, count = tiles.chunk_at(gl.minimum(place, places - 1), offsets, T, N, HV, C)
-    return place, head, gl.where(count > 0, token, 0), count
+    return place.to(gl.int32), head, gl.where(count > 0, token, 0).to(gl.int32), count
+
+
+@gluon.jit
+def _at(tensor, chunk, stride, WIDTH: gl.constexpr):
+    """The address of a chunk's first token, where tokens lie `stride` apart and a head has WIDTH channels."""
+    _, head, token, _ = chunk
+    return tensor + (token.to(gl.int64) * stride + head * WIDTH)
 
 
 @gluon.jit
@@ -54,28 +61,30 @@ def fetch(buffers, sources, table, stage, chunk, arrived, wanted, HALVES: gl.con
 
 
 @gluon.jit
-def load_tokens(base, stride, count, WIDTH: gl.constexpr):
+def load_tokens(tensor, chunk, stride, WIDTH: gl.constexpr):
     i, j = transfers.indices(C, WIDTH, coalesced(WIDTH))
-    return gl.load(base + (i * stride + j), mask=i < count, other=0.0)
+    return gl.load(_at(tensor, chunk, stride, WIDTH) + (i * stride + j), mask=i < chunk[3], other=0.0)
 
 
 @gluon.jit
-def store_tokens(base, stride, count, tile):
-    i, j = transfers.indices(C, tile.shape[1], gl.constexpr(tile.type.layout))
-    gl.store(base + (i * stride + j), tile.to(base.dtype.element_ty), mask=i < count)
+def store_tokens(tensor, chunk, HV, tile):
+    WIDTH: gl.constexpr = tile.shape[1]
+    i, j = transfers.indices(C, WIDTH, gl.constexpr(tile.type.layout))
+    pointers = _at(tensor, chunk, HV * WIDTH, WIDTH) + (i * (HV * WIDTH) + j)
+    gl.store(pointers, tile.to(tensor.dtype.element_ty), mask=i < chunk[3])
 
 
 @gluon.jit
-def store_per_token(base, HV, count, x):
+def store_per_token(tensor, chunk, HV, x):
     i = gl.arange(0, C, x.type.layout)
-    gl.store(base + i * HV, x.to(base.dtype.element_ty), mask=i < count)
+    gl.store(_at(tensor, chunk, HV, 1) + i * HV, x.to(tensor.dtype.element_ty), mask=i < chunk[3])
 
 
 @gluon.jit
-def through_writes(d_r, v, write, dv, stride, count):
+def through_writes(d_r, v, write, dv, chunk, HV):
     """Stores dv = w dR, and returns dw = v dR."""
     d_r = d_r.load(v.type.layout).to(gl.float32)
-    store_tokens(dv, stride, count, d_r * write.to(gl.float32))
+    store_tokens(dv, chunk, HV, d_r * write.to(gl.float32))
     return d_r * v.to(gl.float32)
 
 
@@ -89,7 +98,7 @@ def fade_terms(state, d_state, lost, d_lost, place, HALVES: gl.constexpr):
         before = state.slice(row, _BAND).load(coalesced(K)).to(gl.float32)
         d_after = d_state.slice(row, _BAND).load(coalesced(K)).to(gl.float32)
         if HALVES == 2:
-            start = ((2 * place + 1) * V + row) * K
+            start = ((2 * place + 1) * V + row).to(gl.int64) * K
             before += gl.load(lost + start + (i * K + j)).to(gl.float32)
             d_after += gl.load(d_lost + start + (i * K + j)).to(gl.float32)
         terms += before * d_after
