@@ -14,7 +14,7 @@ _ITEM = re.compile(
     r"\s*(?:(?P<brace>[{}])|(?P<label>[\w$]+):(?!:)|\.loc\s(?P<location>[^\n]*)|(?P<statement>[^;]*);)",
 )
 _INSTRUCTION = re.compile(r"(?:@(\S+)\s+)?([^\s\[{]+)(.*)", re.DOTALL)
-_OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s]+")
+OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s]+")
 _DECLARED = re.compile(r"([%\w$]+)(?:<(\d+)>)?")
 
 Scopes = tuple[int, ...]  # the blocks in braces around a statement, innermost first
@@ -87,7 +87,7 @@ def _read_body(entry: Entry, text: str, position: int) -> None:
                 _read_directive(entry, statement, scopes[0], label)
             elif parts := _INSTRUCTION.match(statement):
                 guard, opcode, operands = parts.groups()
-                instruction = Instruction(opcode, _OPERAND.findall(operands), guard, scopes, statement, line, source)
+                instruction = Instruction(opcode, OPERAND.findall(operands), guard, scopes, statement, line, source)
                 entry.instructions.append(instruction)
     raise Unsupported(f"the body of {entry.name} does not end")
 

@@ -22,7 +22,7 @@ def to_bf16(values: np.ndarray) -> np.ndarray:
 
 
 def rounded(exact: np.ndarray, dtype: type, rounding: str) -> np.ndarray:
-    nearest = exact.astype(dtype)
+    nearest: np.ndarray = exact.astype(dtype)
     if rounding == "rn":
         return nearest
     passed, toward = {

@@ -1,5 +1,7 @@
 """Moves, comparisons and selections, which serve every type."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ptxemu.errors import Unsupported
@@ -8,7 +10,7 @@ from ptxemu.isa.formats import UNPACK, flushed
 from ptxemu.machine.block import Block
 from ptxemu.machine.registers import Mask
 
-_ORDERED = {
+_ORDERED: dict[str, Callable[..., np.ndarray]] = {
     "eq": np.equal,
     "ne": lambda a, b: (a < b) | (a > b),
     "lt": np.less,
@@ -73,7 +75,11 @@ def convert_address(d: Decoding) -> Run:
 @decodes("selp")
 def select(d: Decoding) -> Run:
     kind = d.choice(*INTEGERS, "f32", "f64")
-    return d.compute(kind, lambda a, b, condition: np.where(condition, a, b), kind, kind, "pred")
+
+    def selected(a: np.ndarray, b: np.ndarray, condition: np.ndarray) -> np.ndarray:
+        return np.where(condition, a, b)
+
+    return d.compute(kind, selected, kind, kind, "pred")
 
 
 @decodes("setp")

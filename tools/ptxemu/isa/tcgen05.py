@@ -166,7 +166,7 @@ def _shape(descriptor: int, family: str) -> _Shape:
         raise Hazard(f"the instruction descriptor {descriptor:#x} sets a bit that is reserved for this instruction")
     if field(7, 3) not in kinds or field(7, 3) != field(10, 3):
         raise Hazard(f"the instruction descriptor {descriptor:#x} has operand types that do not go with .{family}")
-    if rows not in (64, 128) or not 0 < columns <= 256 or columns % (rows // 8):
+    if rows not in (64, 128) or not 0 < columns <= 256:
         raise Hazard(f"the instruction descriptor {descriptor:#x} has the illegal shape {rows} x {columns}")
     if field(4, 2) != 1:
         raise Unsupported("an accumulator that is not float32")

@@ -60,7 +60,7 @@ def elect(d: Decoding) -> Step:
 
 @decodes("redux.sync")
 def reduce(d: Decoding) -> Step:
-    operations = {"add": np.add, "min": np.fmin, "max": np.fmax}
+    operations: dict[str, np.ufunc] = {"add": np.add, "min": np.fmin, "max": np.fmax}
     operations |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
     name, kind = d.choice(*operations), d.choice("u32", "s32", "b32", "f32")
     operation = {"min": np.minimum, "max": np.maximum}[name] if d.option("NaN") else operations[name]

@@ -9,7 +9,7 @@ WARP = 32
 Register = tuple[int, int]  # its width in bits, and its row among the registers of that width
 Mask = np.ndarray  # one truth value for each thread
 
-_UNSIGNED = {1: np.bool_, 8: np.uint8, 16: np.uint16, 32: np.uint32, 64: np.uint64}
+_UNSIGNED: dict[int, type] = {1: np.bool_, 8: np.uint8, 16: np.uint16, 32: np.uint32, 64: np.uint64}
 
 
 class Registers:
@@ -24,7 +24,9 @@ class Registers:
                 raise Unsupported(f"registers of {bits} bits")
             self._named[key] = bits, counts[bits]
             counts[bits] += 1
-        self.banks = {bits: np.empty((count, self.threads), _UNSIGNED[bits]) for bits, count in counts.items()}
+        self.banks: dict[int, np.ndarray] = {
+            bits: np.empty((count, self.threads), _UNSIGNED[bits]) for bits, count in counts.items()
+        }
         self.special = self._special_registers()
         self._constants: dict[tuple[int, int], np.ndarray] = {}
 
