@@ -1,11 +1,16 @@
-"""The compiled kernel must fit the architecture's shared memory, tensor memory and registers.
+"""The compiled kernel must fit the architecture's shared memory, tensor memory and registers, and keep its rules.
 
 **Why.** A tile that fits an H100's 227 KiB of shared memory does not launch on a card with 99 KiB. Registers that
-spill to memory are only slow, so they are a note.
+spill to memory are only slow, so they are a note. Blackwell's `tcgen05` instructions have rules, most of which
+ptxas does not enforce, and a kernel that breaks one hangs, traps or races.
 
 **Read from** the kernels compiled for the ordinary probes: for the GPU in use, or ahead of time for `--arch` (`sm_90`
 when there is no GPU). Of an autotuner's configs it reads the first that fits. A CUDA extension is read as built, and
 only its static shared memory is seen.
+
+**The tcgen05 rules** are checked in any PTX that has those instructions: a Triton kernel's with `--arch sm_100` or
+`sm_103` or on such a GPU, and an extension's if it was built with its PTX. A finding names the rule and the line. The
+compiler can be the one at fault. `docs/tcgen05-rules.md` lists the rules.
 
 ```python
 matmul[grid](..., BM=256, BN=256, BK=128, num_stages=4)    # fails: over 227 KiB for fp32
@@ -42,6 +47,9 @@ def inspect(inquiry: Inquiry) -> None:
         # It ran on the device at hand, so only another architecture can be too small for it.
         if lab.options.arch and (excess := _excess(kernel, lab.options.arch)):
             message = f"{kernel.kernel} does not fit sm_{lab.options.arch}: {excess}"
+            inquiry.report("fragile", message, tolerance_free=True, input=trial.input)
+        for violation in kernel.violations:
+            message = f"{kernel.kernel} breaks the tcgen05 rule {violation}"
             inquiry.report("fragile", message, tolerance_free=True, input=trial.input)
         if kernel.stack:
             message = f"{kernel.kernel} spills {kernel.stack:,} bytes a thread to local memory"

@@ -86,7 +86,7 @@ class Flow:
         return arriving and arriving & self.guard(instruction)[0]
 
     def launched(self, instruction: Instruction) -> int:
-        """Those of its runners that must exist for it to run. Where the launch sets the block's size, that is a warp."""
+        """Its runners, or only their first warp if the launch decides how many threads there are."""
         threads = self.runners(instruction)
         return threads if self.function.block else threads & WHOLE_WARP << first_thread(threads) // WARP * WARP
 
@@ -133,6 +133,21 @@ class Flow:
         if block not in self._onward:
             self._onward[block] = self._spread(self.edges(block))
         return self._onward[block]
+
+    def leading_to(self, goals: list[Block], threads: int) -> set[Block]:
+        """The goals, and the blocks from which these threads might get to one."""
+        found, waiting = set(goals), list(goals)
+        while waiting:
+            block = waiting.pop()
+            for earlier in block.predecessors:
+                self.budget.spend(1 + len(earlier.jumps))
+                if earlier not in found and block in self.successors(earlier, threads):
+                    found.add(earlier)
+                    waiting.append(earlier)
+        return found
+
+    def successors(self, block: Block, threads: int) -> list[Block]:
+        return [target for target, allowed in self.edges(block) if allowed & threads]
 
     def leads(self, first: Instruction, second: Instruction) -> int:
         """The threads that might run `first`, and later `second`."""

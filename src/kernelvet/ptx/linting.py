@@ -47,7 +47,7 @@ def lint(ptx: str, shared_bytes: int = 0) -> list[Violation]:
         f.name for f in module.functions if not any(i.opcode.startswith(_SYNCHRONISING) for i in f.instructions)
     }
     harmless.update(_SYSTEM_CALLS)
-    found = []
+    found: list[Violation] = []
     for function in module.functions:
         found += _excess_shared_memory(module, function, shared_bytes)
         if any(instruction.opcode.startswith("tcgen05.") for instruction in function.instructions):
@@ -65,7 +65,7 @@ def _excess_shared_memory(module: Module, function: Function, dynamic: int) -> I
 
 def _violations(module: Module, function: Function, harmless: set[str]) -> Iterator[Violation]:
     """An unrolled loop repeats its faults, so each rule reports a line once, and a wording once."""
-    said: set[tuple[str, int | str]] = set()
+    said: set[tuple[str, object]] = set()
     with contextlib.suppress(TooTangled):
         for rule, at, message in _faults(module, function, harmless):
             if said.isdisjoint(keys := [(rule, at.line), (rule, message)]):

@@ -110,12 +110,12 @@ class Values:
         if writer is not None:
             return self._after(writer, register)
         if (block, register) not in self._on_entry:
-            reaching = [self._after(writer, register) for writer in self._reaching(register, block)]
+            reaching = self._reaching(register, block)
             self._on_entry[block, register] = functools.reduce(bits.join, reaching) if reaching else UNKNOWN
         return self._on_entry[block, register]
 
-    def _reaching(self, register: str, block: Block) -> list[int]:
-        """The writers whose result may be in the register when the block begins."""
+    def _reaching(self, register: str, block: Block) -> list[Bits]:
+        """What may be in the register when the block begins."""
         found, seen, waiting = [], set(), list(block.predecessors)
         while waiting:
             self._budget.spend()
@@ -123,10 +123,12 @@ class Values:
             if earlier not in seen:
                 seen.add(earlier)
                 writer = self._last_writer(register, earlier.start, earlier.end)
-                if writer is None:
-                    waiting += earlier.predecessors
+                if writer is not None:
+                    found.append(self._after(writer, register))
+                elif (earlier, register) in self._on_entry:
+                    found.append(self._on_entry[earlier, register])
                 else:
-                    found.append(writer)
+                    waiting += earlier.predecessors
         return found
 
     def _after(self, index: int, register: str) -> Bits:

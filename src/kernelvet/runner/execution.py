@@ -36,6 +36,7 @@ class Resources:
     shared: int
     tensor_columns: int
     threads: int  # 0 if the launch decides
+    violations: tuple[str, ...] = ()  # of the tcgen05 rules
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,14 @@ def _slot(index: Any, shape: Any, mark: Any, constant: Any, drawn: Any, name: An
     return Slot(_typed(index, int), sizes, _text(mark), *flags, None if name is None else _text(name), _text(role))
 
 
+def _resources(
+    name: Any, registers: Any, stack: Any, shared: Any, columns: Any, threads: Any, violations: Any = ()
+) -> Resources:
+    registers, stack, shared, columns, threads = (_typed(n, int) for n in (registers, stack, shared, columns, threads))
+    broken = tuple(_text(violation) for violation in _typed(violations, tuple))
+    return Resources(_text(name), registers, stack, shared, columns, threads, broken)
+
+
 def _scalar(value: Any, kind: type) -> Any:
     if kind is int and not 0 <= _typed(value, int) < 2**63:
         raise Garbled("a count is out of range")
@@ -123,10 +132,7 @@ def parse(reply: Any, calls: int) -> Execution:
             _outputs(fields.get("calls", [])),
             _outputs(fields.get("reread", [])),
             [_slot(*row) for row in _rows(fields.get("slots", []))],
-            resources=[
-                Resources(_text(name), *(_typed(number, int) for number in numbers))
-                for name, *numbers in _rows(fields.get("resources", []))
-            ],
+            resources=[_resources(*row) for row in _rows(fields.get("resources", []))],
             outcomes=[(_text(part), _text(end), _text(why)) for part, end, why in _rows(fields.get("outcomes", []))],
             strays=[_text(stray) for stray in _typed(fields.get("strays", []), list)],
             changed=[(_text(name), _text(what)) for name, what in _rows(fields.get("changed", []))],

@@ -80,9 +80,6 @@ class _Ledger:
             and all(any(self.flow.leads(a, free) & self.thread for a in self.allocations) for free in self.frees)
         )
 
-    def _successors(self, block: Block) -> list[Block]:
-        return [target for target, threads in self.flow.edges(block) if threads & self.thread]
-
     def _explore(self) -> None:
         waiting = [(self.flow.graph.entry, _State())]
         seen = set(waiting)
@@ -95,7 +92,7 @@ class _Ledger:
                 skipped = states if self.flow.guard(event)[1] & self.thread else set()
                 states = skipped | {self._after(event, state) for state in states}
             self.leaving[block] |= states
-            steps = {(target, state) for target in self._successors(block) for state in states}
+            steps = {(target, state) for target in self.flow.successors(block, self.thread) for state in states}
             self.flow.budget.spend(len(steps))
             waiting += steps - seen
             seen |= steps
@@ -110,11 +107,12 @@ class _Ledger:
 
     def late_allocations(self) -> Iterator[Fault]:
         late = [a for a in self.allocations if all(state.relinquished for state in self.before[a])]
+        can_allocate = self._leading_to(self.allocations)
         for block, states in self.leaving.items():
             if all(state.relinquished for state in states):
                 # A loop's second turn: its first comes to the same allocation with the permit.
-                for target in self._successors(block):
-                    if target.start <= block.start:
+                for target in self.flow.successors(block, self.thread):
+                    if target.start <= block.start and target in can_allocate:
                         walk = self.flow.walk(target.start, self.thread, self.allocations)
                         late += [] if walk.exits else walk.stops
         for allocation in late:
@@ -137,22 +135,14 @@ class _Ledger:
     def leaks(self) -> Iterator[Fault]:
         """Looks for a place at which columns are certainly held, and past which nothing can free them."""
         graph = self.flow.graph
-        can_free = self._leading_to([graph.block_at[free.index] for free in self.frees])
-        doomed = self._leading_to([graph.exit]) - can_free
+        can_free = self._leading_to(self.frees)
+        doomed = self.flow.leading_to([graph.exit], self.thread) - can_free
         for block in graph.blocks:
             held = min((state.held for state in self.leaving.get(block, ())), default=0)
-            if held and block in can_free and doomed.intersection(self._successors(block)):
+            if held and block in can_free and doomed.intersection(self.flow.successors(block, self.thread)):
                 message = f"from here the kernel can exit with {held} columns of tensor memory not freed"
                 yield Fault("alloc-leak", self.flow.function.instructions[block.end - 1], message)
                 return
 
-    def _leading_to(self, goals: list[Block]) -> set[Block]:
-        found, waiting = set(goals), list(goals)
-        while waiting:
-            block = waiting.pop()
-            for earlier in block.predecessors:
-                self.flow.budget.spend(1 + len(earlier.jumps))
-                if earlier not in found and block in self._successors(earlier):
-                    found.add(earlier)
-                    waiting.append(earlier)
-        return found
+    def _leading_to(self, events: list[Instruction]) -> set[Block]:
+        return self.flow.leading_to([self.flow.graph.block_at[event.index] for event in events], self.thread)

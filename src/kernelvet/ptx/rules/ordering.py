@@ -22,6 +22,7 @@ _BARRIERS = ("bar.sync", "bar.red", "bar.cta", "bar.warp", "barrier.")
 _HAND_OVER = "tcgen05.fence::before_thread_sync"
 _SHARED_STORES = ("st.shared", "stmatrix")
 _PROXY_FENCE = "fence.proxy"
+_MMA_USERS = (LOAD, STORE, DEALLOC)
 _EVERYONE = -1
 
 
@@ -43,37 +44,54 @@ def _certain_use(walk: Walk, users: tuple[str, ...]) -> Instruction | None:
 
 
 def _unfinished_mmas(flow: Flow, spans: Spans) -> Iterator[Fault]:
-    users = (LOAD, STORE, DEALLOC)
-    commits = flow.find(COMMIT)
-    barriers = {any_address(flow, commit) for commit in commits}
-    flow.budget.spend(len(barriers) * len(flow.find(*WAITS)))
-    waits = [w for w in flow.find(*WAITS) if any(may_coincide(any_address(flow, w), place) for place in barriers)]
     # Another thread's commit can cover an MMA that was handed over to it.
-    covers = (COMMIT, _HAND_OVER) if len({flow.runners(commit) for commit in commits}) > 1 else (COMMIT,)
+    several_commit = len({flow.runners(commit) for commit in flow.find(COMMIT)}) > 1
+    stops = flow.find(*_MMA_USERS, COMMIT, *((_HAND_OVER,) if several_commit else ()))
     for mma in _distinct_mmas(flow):
-
-        def affected(stop: Instruction, mma: Instruction = mma) -> int:
-            return spans.overlap(spans.of(mma), spans.of(stop)) if stop.name in (LOAD, STORE) else _EVERYONE
-
-        threads = flow.launched(mma)
-        walk = flow.walk(mma.index + 1, threads, flow.find(*users, *covers), affected)
-        if use := _certain_use(walk, users):
+        affected = functools.partial(_touches_result, spans, mma)
+        walk = flow.walk(mma.index + 1, flow.launched(mma), stops, affected)
+        if use := _certain_use(walk, _MMA_USERS):
             yield Fault("mma-commit", use, f"{use.name} follows the MMA at line {mma.line} with no tcgen05.commit")
-            continue
-        if not walk.stops and flow.find(LOAD):
+        elif not walk.stops and flow.find(LOAD):
             yield Fault("mma-commit", mma, "no tcgen05.commit follows this MMA, so nothing can wait for its result")
-            continue
-        # A thread can learn at a barrier that another has waited.
-        relayed = any(threads & ~(flow.leads(mma, wait) | flow.leads(wait, mma)) for wait in waits)
-        stops = flow.find(*users, *WAITS, *(_BARRIERS if relayed else ()))
-        uses = [
-            _certain_use(flow.walk(commit.index + 1, committing, stops, affected), users)
-            for commit, committing in walk.stops.items()
-            if commit.name not in users
-        ]
-        if uses and all(uses) and (use := uses[0]):
+        elif use := _use_after_commits(flow, walk, WAITS, affected):
+            # A thread can learn at a barrier that another has waited.
+            if _others_wait(flow, mma) and not _use_after_commits(flow, walk, (*WAITS, *_BARRIERS), affected):
+                continue
             message = f"{use.name} follows the MMA at line {mma.line} with no mbarrier wait after its tcgen05.commit"
             yield Fault("mma-wait", use, message)
+
+
+def _touches_result(spans: Spans, mma: Instruction, stop: Instruction) -> int:
+    return spans.overlap(spans.of(mma), spans.of(stop)) if stop.name in (LOAD, STORE) else _EVERYONE
+
+
+def _use_after_commits(
+    flow: Flow, to_commits: Walk, waits: tuple[str, ...], affected: Callable[[Instruction], int]
+) -> Instruction | None:
+    """A use that comes before any wait, whichever of the commits is taken."""
+    use = None
+    for commit, threads in to_commits.stops.items():
+        if commit.name not in _MMA_USERS:
+            walk = flow.walk(commit.index + 1, threads, flow.find(*_MMA_USERS, *waits), affected)
+            if not (use := _certain_use(walk, _MMA_USERS)):
+                return None
+    return use
+
+
+def _others_wait(flow: Flow, mma: Instruction) -> bool:
+    """Whether a wait for some commit lies off the paths of a thread that issues this MMA."""
+    barriers = {any_address(flow, commit) for commit in flow.find(COMMIT)}
+    threads, block_at = flow.launched(mma), flow.graph.block_at
+    before = flow.leading_to([block_at[mma.index]], threads)
+    for wait in flow.find(*WAITS):
+        flow.budget.spend(1 + len(barriers))
+        own = flow.runners(wait) if block_at[wait.index] in before else flow.leads(mma, wait)
+        if threads & ~own:
+            place = any_address(flow, wait)
+            if any(may_coincide(place, barrier) for barrier in barriers):
+                return True
+    return False
 
 
 def _distinct_mmas(flow: Flow) -> Iterator[Instruction]:
@@ -125,21 +143,23 @@ def _unfenced_stores(flow: Flow) -> Iterator[Fault]:
     # After a wait or a copy, the operand may be something newer than what was stored.
     stops = flow.find(MMA, _PROXY_FENCE, *WAITS, "cp.async")
     issuers = _union(flow.launched(mma) for mma in flow.find(MMA))
+    reported = set()  # One fence would serve all the MMAs of a block.
     for store in flow.find(*_SHARED_STORES):
         threads = flow.runners(store) & issuers
         if not threads or not _certain_use(flow.walk(store.index + 1, threads, stops), (MMA,)):
             continue
         thread = first_thread(threads)
-        place = flow.seen_by(flow.read(store.operand(0), store).field(4, 14), thread).single()
-
-        def affected(stop: Instruction, place: int | None = place, thread: int = thread) -> int:
-            if stop.name != MMA:
-                return _EVERYONE
-            descriptors = (flow.read(operand, stop) for _, operand in shared_operands(stop))
-            return _EVERYONE * any(flow.seen_by(d, thread).field(0, 14).single() == place for d in descriptors)
-
-        if place is not None and (
-            use := _certain_use(flow.walk(store.index + 1, 1 << thread, stops, affected), (MMA,))
-        ):
+        walk = flow.walk(store.index + 1, 1 << thread, stops, functools.partial(_reads_stored, flow, store, thread))
+        if (use := _certain_use(walk, (MMA,))) and flow.graph.block_at[use.index] not in reported:
+            reported.add(flow.graph.block_at[use.index])
             message = f"the MMA reads shared memory that line {store.line} stored, with no fence.proxy.async between"
             yield Fault("proxy-fence", use, message)
+
+
+def _reads_stored(flow: Flow, store: Instruction, thread: int, stop: Instruction) -> int:
+    if stop.name != MMA:
+        return _EVERYONE
+    flow.budget.spend(20)
+    place = flow.seen_by(flow.read(store.operand(0), store), thread).field(4, 14).single()
+    starts = [flow.seen_by(flow.read(operand, stop), thread).field(0, 14) for _, operand in shared_operands(stop)]
+    return _EVERYONE if place is not None and any(start.single() == place for start in starts) else 0
