@@ -24,11 +24,11 @@ def placed(rows, columns):
 
 
 @gluon.constexpr_function
-def result_layout(rows, columns, warps, arch, shape="32x32b"):
+def result_layout(rows, columns, warps, arch, shape="32x32b", bits=16):
     if arch == 100:
         return blackwell.get_tmem_reg_layout(gl.float32, (rows, columns), placed(rows, columns), warps, shape)
     down = min(warps, rows // 16)
-    return gl.NVMMADistributedLayout([3, 0], [down, warps // down], [16, columns * down // warps, 16])
+    return gl.NVMMADistributedLayout([3, 0], [down, warps // down], [16, columns * down // warps, 256 // bits])
 
 
 @gluon.jit
@@ -58,7 +58,7 @@ def _product(A, B, out, ARCH: gl.constexpr, LEFT: gl.constexpr, B_MAJOR: gl.cons
     M: gl.constexpr = a.shape[0]
     K: gl.constexpr = a.shape[1]
     N: gl.constexpr = b.shape[1]
-    layout: gl.constexpr = result_layout(M, N, gl.num_warps(), ARCH, SHAPE)
+    layout: gl.constexpr = result_layout(M, N, gl.num_warps(), ARCH, SHAPE, A.dtype.primitive_bitwidth)
     if ARCH == 100:
         if LEFT == "registers":
             held = a.load(result_layout(M, K, gl.num_warps(), ARCH, SHAPE))
@@ -72,7 +72,7 @@ def _product(A, B, out, ARCH: gl.constexpr, LEFT: gl.constexpr, B_MAJOR: gl.cons
     else:
         if LEFT == "registers":
             a = a.load(gl.DotOperandLayout(0, layout, 32 // A.dtype.primitive_bitwidth))
-        result = hopper.warpgroup_mma(a, b, gl.zeros([M, N], gl.float32, layout), use_acc=False, precision="tf32")
+        result = hopper.warpgroup_mma(a, b, gl.zeros([M, N], gl.float32, layout), use_acc=False)
     mbarrier.invalidate(barrier)
     gl.store(out + offsets(M, N, layout), result)
 

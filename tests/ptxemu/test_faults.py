@@ -2,11 +2,10 @@
 
 import subprocess
 
-import pytest
-from triton.backends.nvidia.compiler import get_ptxas
-
 import ptxemu
+import pytest
 from ptxemu.faults import FAULTS
+from triton.backends.nvidia.compiler import get_ptxas
 
 from .kernels import randn, relative_error, scan
 

@@ -1,16 +1,15 @@
 """Triton's compiler lays out the operands and the emulator reads them, so a right product checks one by the other."""
 
+import ptxemu
 import pytest
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import ampere
 
-import ptxemu
-
 from .kernels import offsets, product, randn, relative_error, scan, scan_reference
 
-# M, N, K and the options. Between them: each source of A, both majors of B, each swizzle, and operands of several atoms.
+# M, N, K and the options. Between them: each source of A, both majors of B, each swizzle, and several atoms.
 PRODUCTS = [
     (64, 64, 64, {}),
     (128, 128, 128, {"left": "transposed", "warps": 8}),
