@@ -81,7 +81,8 @@ STEPS = {
     "mma": mma(),
     "commit": commit(),
     "wait": wait(),
-    "load": f"{load()}\n{WAIT_LOAD}\nbar.sync 0;",
+    "load": f"{load()}\n{WAIT_LOAD}",
+    "finish": "bar.sync 0;",
     "free": free(),
     "end": "ret;\n}",
 }

@@ -70,8 +70,7 @@ def square(a, b, c, size, OMIT: gl.constexpr):
     if OMIT != "init":
         hopper.mbarrier.init(done, count=1)
     tile.store(gl.load(a + at))
-    if OMIT != "fence":
-        hopper.fence_async_shared()
+    hopper.fence_async_shared()
     blackwell.tcgen05_mma(tile, tile.slice(0, 64), total, use_acc=False)
     if OMIT != "commit":
         blackwell.tcgen05_commit(done)
@@ -80,13 +79,23 @@ def square(a, b, c, size, OMIT: gl.constexpr):
     gl.store(c + at, total.load(layout).to(gl.bfloat16))
 
 
+@gluon.jit
+def hoard(a, b, c, size):
+    layout: gl.constexpr = gl.BlockedLayout([1, 64], [32, 1], [4, 1], [0, 1])
+    rows, columns = gl.arange(0, 128, gl.SliceLayout(1, layout)), gl.arange(0, 64, gl.SliceLayout(0, layout))
+    at = rows[:, None] * 64 + columns[None, :]
+    wide = blackwell.allocate_tensor_memory(gl.float32, [128, 512], blackwell.TensorMemoryLayout((128, 64), 1))
+    more = blackwell.allocate_tensor_memory(gl.float32, [128, 64], blackwell.TensorMemoryLayout((128, 64), 1))
+    wide.slice(0, 64).store(gl.load(a + at))
+    more.store(gl.load(b + at))
+    gl.store(c + at, wide.slice(0, 64).load(layout) + more.load(layout))
+
+
 def compiled(kernel, dtype="bf16", warps=4, stages=3, **constants):
     signature = {**dict.fromkeys("abc", f"*{dtype}"), "size": "i32", **dict.fromkeys(constants, "constexpr")}
     aligned = {(position,): [["tt.divisibility", 16]] for position in range(4)}
     source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, aligned)
-    built = triton.compile(source, GPUTarget("cuda", 100, 32), {"num_warps": warps, "num_stages": stages})
-    assert "tcgen05.mma" in built.asm["ptx"]
-    return built
+    return triton.compile(source, GPUTarget("cuda", 100, 32), {"num_warps": warps, "num_stages": stages})
 
 
 @pytest.mark.parametrize(
@@ -105,6 +114,7 @@ def compiled(kernel, dtype="bf16", warps=4, stages=3, **constants):
 )
 def test_tritons_own_products_pass(kernel, options):
     built = compiled(kernel, **options)
+    assert "tcgen05.mma" in built.asm["ptx"]
     assert lint(built.asm["ptx"], built.metadata.shared) == []
 
 
@@ -128,7 +138,6 @@ def test_a_pipelined_matmul_fails_without_any_of_its_steps(removed, rule):
     [
         ("nothing", []),
         ("init", ["mbarrier-init"]),
-        ("fence", ["proxy-fence"]),
         ("commit", ["mma-commit"]),
         ("wait", ["mma-wait"]),
     ],
@@ -137,3 +146,13 @@ def test_gluon_leaves_each_step_to_the_author(omitted, rules):
     violations = lint(compiled(square, OMIT=omitted).asm["ptx"])
     assert [violation.rule for violation in violations] == rules
     assert all(violation.source.startswith("test_compiled.py:") for violation in violations)
+
+
+def test_an_operand_that_is_stored_needs_its_fence():
+    """The fence is cut from the PTX, because a newer Triton adds one where the author has not."""
+    ptx = re.sub(r"fence.proxy.*", "", compiled(square, OMIT="nothing").asm["ptx"])
+    assert [violation.rule for violation in lint(ptx)] == ["proxy-fence"]
+
+
+def test_too_many_columns_compile_to_a_trap():
+    assert [violation.rule for violation in lint(compiled(hoard, "fp32").asm["ptx"])] == ["alloc-total"]

@@ -49,7 +49,7 @@ def roles(issuer, readers):
         "mma": f"@!%warp0 bra read;\ntop:\n{issuer}\n{TURN}\nbra last;",
         "commit": f"read:\n{readers}\n@%maybe bra read;",
         "wait": "last:",
-        "load": "bar.sync 0;",
+        "load": "",
     }
 
 
@@ -76,6 +76,7 @@ FAULTS = [
     ("alloc-leak", {"free": free(64), "end": f"ret;{HERE}\n}}"}),
     ("dealloc-excess", {"free": f"{free()}\n{free()}{HERE}"}),
     ("dealloc-excess", {"free": free(256) + HERE}),
+    ("dealloc-barrier", {"finish": "", "free": free() + HERE}),
     ("tmem-bounds", {"load": f"{load(127)}{HERE}\n{WAIT_LOAD}"}),
     ("tmem-bounds", described(n=136)),
     ("tmem-lanes", {"lanes": "add.u32 %mine, %base, 0x200000;", "store": "", "load": LOAD_HERE}),
@@ -156,6 +157,7 @@ CORRECT = {
     "an exit before allocating": {"alloc": f"@%maybe ret;\n{alloc()}"},
     "the other warps exit early": {"free": f"@!%warp0 ret;\n{free(guard='')}"},
     "a trap need not free": {"free": f"@%maybe trap;\n{free()}"},
+    "only the warp that frees has read": {"load": f"{load(guard='@%warp0')}\n{WAIT_LOAD}", "finish": ""},
     "another warp frees": {"free": free(guard="@%warp1")},
     "a function frees": {
         "memory": STEPS["memory"]
@@ -243,6 +245,12 @@ def test_block_scaled_kinds_have_other_fields(kind, fields, rules):
     scaled = mma(form=f"cta_group::1.kind::{kind}.block_scale").replace(", 1;", ", [%base+64], [%base+96], 1;")
     ptx = sample(descriptor=descriptor(**{"more": 1 << 23, **fields}), mma=scaled)
     assert [rule for rule, _ in found(ptx)] == rules
+
+
+def test_a_stub_for_another_architecture_may_be_a_trap():
+    stub = STEPS["header"] + "\n.entry stub() .maxntid 128 { trap; }"
+    assert found(stub) == []
+    assert found(stub.replace("maxntid", "reqntid")) == [("alloc-total", 4)]
 
 
 def test_static_and_dynamic_shared_memory_count_together():

@@ -61,7 +61,7 @@ def test_the_source_line_is_named():
 
 
 def test_a_fault_is_found_at_the_end_of_a_long_kernel():
-    turn = "\n".join([mma(), commit(), wait(), STEPS["load"], *["add.u32 %r6, %r6, 1;"] * 42, ""])
+    turn = "\n".join([mma(), commit(), wait(), STEPS["load"], *["add.u32 %r6, %r6, 1;"] * 44, ""])
     ptx = sample(mma=turn * 400 + mma(), wait="", load=f"{load()}{HERE}")
     assert ptx.count("\n") > 20_000
     assert found(ptx) == [("mma-wait", *marked(ptx))]

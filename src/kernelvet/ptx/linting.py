@@ -50,6 +50,7 @@ def lint(ptx: str, shared_bytes: int = 0) -> list[Violation]:
     found: list[Violation] = []
     for function in module.functions:
         found += _excess_shared_memory(module, function, shared_bytes)
+        found += _only_a_trap(module, function)
         if any(instruction.opcode.startswith("tcgen05.") for instruction in function.instructions):
             found += _violations(module, function, harmless)
     return sorted(found, key=lambda violation: violation.line)
@@ -61,6 +62,14 @@ def _excess_shared_memory(module: Module, function: Function, dynamic: int) -> I
     if function.is_kernel and limit and needed > limit:
         message = f"it needs {needed:,} bytes of shared memory, and sm_{module.arch} gives a block {limit:,}"
         yield Violation("shared-memory", function.line, message, function.name)
+
+
+def _only_a_trap(module: Module, function: Function) -> Iterator[Violation]:
+    """Triton's kernels have `.reqntid`. The stubs that CUDA libraries keep for other architectures do not."""
+    first = function.instructions[0] if function.instructions else None
+    if module.arch in issue.ARCHITECTURES and function.block and first and first.opcode == "trap" and not first.guard:
+        message = "the kernel is only a trap, which Triton compiles when over 512 columns of tensor memory are needed"
+        yield Violation("alloc-total", first.line, message, function.name, _source(module, first.source))
 
 
 def _violations(module: Module, function: Function, harmless: set[str]) -> Iterator[Violation]:

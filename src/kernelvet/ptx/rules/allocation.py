@@ -14,6 +14,7 @@ from kernelvet.ptx.syntax import Instruction
 from kernelvet.ptx.values import WARP
 
 ALLOC, DEALLOC, RELINQUISH = "tcgen05.alloc", "tcgen05.dealloc", "tcgen05.relinquish_alloc_permit"
+_SIGNALS = ("bar", "mbarrier.", "atom", "red.", "st.volatile", "st.release", "st.relaxed", "st.async", "membar")
 _SIZES = (32, 64, 128, 256, 512)
 
 
@@ -34,6 +35,7 @@ def check_kernel(flow: Flow) -> Iterator[Fault]:
             yield Fault("alloc-missing", instruction, f"{instruction.name} uses tensor memory, and none is allocated")
     elif not frees and flow.walk(allocations[0].index + 1, flow.runners(allocations[0]), []).exits:
         yield Fault("alloc-leak", allocations[0], "tensor memory is allocated here and never freed by tcgen05.dealloc")
+    yield from _freed_under_others(flow)
     for thread in sorted({first_thread(flow.runners(allocation)) for allocation in allocations}):
         ledger = _Ledger(flow, thread)
         yield from ledger.late_allocations()
@@ -49,6 +51,21 @@ def _by_several_warps(flow: Flow, allocation: Instruction) -> Iterator[Fault]:
     if warps > 1 and flow.read(allocation.operand(0), allocation).single() is not None:
         message = f"{warps} warps each allocate, and write their addresses to one place; a single warp must do it"
         yield Fault("alloc-warps", allocation, message)
+
+
+def _freed_under_others(flow: Flow) -> Iterator[Fault]:
+    """A warp that signals nothing after its last access cannot be waited for by the warp that frees."""
+    frees = flow.find(DEALLOC)
+    for access in flow.find("tcgen05.ld", "tcgen05.st") if frees else ():
+        walk = flow.walk(access.index + 1, flow.launched(access), flow.find(*_SIGNALS))
+        unheard = walk.exits
+        for threads in (*walk.stops.values(), *map(flow.runners, frees)):
+            unheard &= ~threads
+        if unheard:
+            warp = first_thread(unheard) // WARP
+            message = f"no barrier lies between warp {warp}'s {access.name} at line {access.line} and this dealloc"
+            yield Fault("dealloc-barrier", frees[-1], message)
+            return
 
 
 class _State(NamedTuple):

@@ -9,13 +9,13 @@ from kernelvet.ptx.rules import Fault
 from kernelvet.ptx.syntax import Function, Module
 from kernelvet.ptx.values import WARP
 
-_ARCHITECTURES = range(100, 120)
+ARCHITECTURES = range(100, 120)
 
 
 def check_text(module: Module, function: Function) -> Iterator[Fault]:
     """What needs no knowledge of values or paths."""
     used = [i for i in function.instructions if i.opcode.startswith("tcgen05.")]
-    if used and module.arch and not (module.arch in _ARCHITECTURES and module.suffix in ("a", "f")):
+    if used and module.arch and not (module.arch in ARCHITECTURES and module.suffix in ("a", "f")):
         message = f"tcgen05 needs a target such as sm_100a or sm_100f, and this is sm_{module.arch}{module.suffix}"
         yield Fault("target", used[0], message)
     grouped = [(i, group) for i in used if (group := i.qualifier("cta_group"))]
