@@ -7,6 +7,7 @@ from descriptor_support import bad_descriptors, disassemble
 from recurrence_support import GPUS, MEMBERS, call, interpreted, kernel_functions, make, normalising, results
 
 from gatedscan.portable import plan
+from kernelvet.ptx import lint
 
 
 def build(member, arch, monkeypatch, crowded=True, **sizes):
@@ -25,6 +26,8 @@ def build(member, arch, monkeypatch, crowded=True, **sizes):
     assert len(built) >= 7
     if arch == 90:
         assert not [kernel.name for kernel in built if bad_descriptors(disassemble(kernel.asm["cubin"]))], "miscompiled"
+    if arch == 100:
+        assert not [violation for kernel in built for violation in lint(kernel.asm["ptx"], kernel.metadata.shared)]
 
 
 @pytest.mark.parametrize("arch", [80, 90, 100])

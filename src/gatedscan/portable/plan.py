@@ -85,7 +85,8 @@ def scan_config(kernel: str, x: Inputs, settings: Settings) -> Config:
     fills = 2 * sequences * heads * values // 128 > device.multiprocessors
     if block == 64 and values % 128 == 0 and fills and device.shared_bytes >= _WIDE_MEMORY and not device.tensor_memory:
         block = 128
-    deep = () if x.q.dtype == torch.float32 else (3, 2)
+    # Pipelined for tensor memory by Triton 3.6, these loops read an accumulator without waiting for its product.
+    deep = () if x.q.dtype == torch.float32 or device.tensor_memory else (3, 2)
     stages = next((n for n in deep if _scan_bytes(kernel, x, block, n) <= device.shared_bytes), 1)
     return {"BK": keys, "BV": block, "STAGES": stages, "num_warps": 8 if block == 128 else 4, "num_stages": 1}
 
