@@ -23,9 +23,10 @@ def disassemble(cubin):
 
 
 def _instructions(sass):
-    """In order, with the body of each loop repeated."""
+    """In order, with the body of each loop repeated. The code after the last exit only retries waits."""
     lines = [(int(at, 16), op, rest.split(", ")) for at, op, rest in _LINE.findall(sass.replace(".reuse", ""))]
-    for line in lines:
+    end = max(address for address, op, _ in lines if op == "EXIT")
+    for line in (line for line in lines if line[0] <= end):
         yield line
         if line[1] == "BRA":
             yield from (earlier for earlier in lines if int(line[2][-1], 16) <= earlier[0] < line[0])
@@ -95,6 +96,8 @@ def bad_descriptors(sass):
         while sources and re.fullmatch(r"U?P\w", sources[0]):
             sources = sources[1:]
         values = [value(text, 2 if op == "IADD3.64" else 1) for text in sources if text]
+        if op == "LOP3.LUT" and sources[1] == "0x1" and values[0] is None:
+            values[0] = 0  # The parity of a counter picks one of two stages, and either will do.
         if op == "IADD3.64" and None not in values:
             found = [sum(values) & _WORD, sum(values) >> 32 & _WORD]
         elif op in _RULES and None not in values:

@@ -89,9 +89,9 @@ def relative_errors(got, wanted):
     return {name: 0.0 if gap == 0 else (gap / wanted[name].norm()).item() for name, gap in gaps.items()}
 
 
-def errors(member, x, form="chunk", **options):
+def errors(member, x, form="chunk", backend="auto", **options):
     wanted = results(lambda y: oracle(y, **options), each(lambda y: y.double(), x))
-    return relative_errors(results(lambda y: call(member, y, form, **options), x), wanted)
+    return relative_errors(results(lambda y: call(member, y, form, backend=backend, **options), x), wanted)
 
 
 def assert_right(member, x, form="chunk", tolerance=None, **options):

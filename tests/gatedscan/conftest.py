@@ -1,12 +1,39 @@
-"""A test that takes `device` runs three times: in PyTorch, with the Triton kernels interpreted, and on a GPU."""
+"""A test that takes `device` runs three times: in PyTorch, with the Triton kernels interpreted, and on a GPU.
+
+`native_support.with_native` adds the native backward, on a GPU and emulated.
+"""
 
 import contextlib
 
 import pytest
+import torch
+from native_support import by_default, emulated, needs_gluon
 from recurrence_support import interpreted
+
+
+def _skip_unless_native_serves():
+    if torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("needs a Hopper or Blackwell GPU")
 
 
 @pytest.fixture(params=["pytorch", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    with interpreted() if request.param == "interpreter" else contextlib.nullcontext():
-        yield "cuda" if request.param == "cuda" else "cpu"
+    with contextlib.ExitStack() as stack:
+        if request.param == "interpreter":
+            stack.enter_context(interpreted())
+        elif request.param == "emulated":
+            stack.enter_context(emulated())
+        elif request.param == "native":
+            _skip_unless_native_serves()
+        if request.param in ("native", "emulated"):
+            stack.enter_context(by_default("native"))
+        yield "cuda" if request.param in ("cuda", "native") else "cpu"
+
+
+@pytest.fixture(params=["portable", pytest.param("native", marks=needs_gluon)])
+def either_backend(request):
+    """For the tests that only a GPU runs."""
+    if request.param == "native":
+        _skip_unless_native_serves()
+    with by_default(request.param):
+        yield

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from native_support import with_native
 from recurrence_support import (
     DELTA_RULES,
     GPUS,
@@ -27,6 +28,7 @@ def test_ordinary_inputs(member, dtype, device):
     assert_right(member, make(member, B=2, H=2, dtype=dtype, device=device, **HEAD))
 
 
+@with_native(emulated=False)
 @pytest.mark.parametrize("member", MEMBERS)
 def test_the_wide_blocks_that_a_full_gpu_gets(member, device, monkeypatch):
     x = make(member, T=200, state=False, device=device, **HEAD)
@@ -54,6 +56,7 @@ def test_head_sizes(member, K, V, device):
     assert_right(member, make(member, H=2, K=K, V=V, device=device))
 
 
+@with_native()
 @pytest.mark.parametrize("member", MEMBERS)
 def test_lengths_around_a_chunk(member, device):
     for length in (0, 1, 63, 64, 65):
@@ -66,6 +69,7 @@ def test_an_empty_batch(member, device):
     assert (found["o"].shape, found["final"].shape, found["dq"].shape) == ((0, 5, 1, 32), (0, 1, 32, 32), (0, 5, 1, 32))
 
 
+@with_native()
 @pytest.mark.parametrize("member", MEMBERS)
 def test_packed_sequences_with_grouped_heads(member, device):
     """Some are empty, and the first and last tokens are in none. The delta rules normalise, as models have them do."""
@@ -82,6 +86,7 @@ def test_states_with_values_first(form, device):
     assert_right("kda", x._replace(state=x.state.mT), form, state_v_first=True)
 
 
+@with_native(emulated=False)
 @pytest.mark.parametrize("member", MEMBERS)
 def test_decoding(member, device):
     assert_right(member, make(member, B=2, T=5, H=2, device=device, **HEAD), "fused_recurrent")
@@ -98,6 +103,7 @@ def test_decoding_goes_on_from_a_prefill(member, device):
     assert (state - final).norm() < 5e-3 * final.norm()
 
 
+@with_native()
 @pytest.mark.parametrize("scale", [0.0, 1.0, -0.3, 1e-4])
 def test_any_scale(scale, device):
     assert_right("kda", make("kda", H=2, device=device, **HEAD), scale=scale)

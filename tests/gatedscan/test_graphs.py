@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from native_support import with_native
 from recurrence_support import HEAD, call, each, make, results
 
 
@@ -23,6 +24,7 @@ def test_the_operator_is_registered_truly(recurrent, final_state, device):
     assert set(torch.library.opcheck(torch.ops.gatedscan.forward, arguments, test_utils=checks).values()) == {"SUCCESS"}
 
 
+@with_native(emulated=False)
 @pytest.mark.parametrize("member", ["gated_delta_rule", "gdn2"])
 def test_one_whole_graph_serves_every_length(member, device):
     def layer(x, offsets):
@@ -60,6 +62,7 @@ def test_autocast_changes_nothing(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", ["chunk", "fused_recurrent"])
+@pytest.mark.usefixtures("either_backend")
 def test_a_cuda_graph_replays_with_other_inputs_and_lengths(form):
     """Capture fails if the host waits for the GPU."""
     (x, offsets), (other, other_offsets) = packed("kda", "cuda"), packed("kda", "cuda", seed=1)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from native_support import with_native
 from recurrence_support import HEAD, MEMBERS, call, each, make, normalising, oracle, results
 
 from gatedscan.call import Inputs
@@ -43,6 +44,7 @@ def test_a_later_overflow_changes_no_earlier_output_and_is_not_hidden(member, dt
             assert not after[~(wanted.abs() < 2.0 * torch.finfo(dtype).max)].isfinite().any(), name
 
 
+@with_native(emulated=False)
 @pytest.mark.parametrize("member", MEMBERS)
 def test_a_nan_shows_and_stays_in_its_sequence_and_head(member, device):
     x, options = packed(member, device)
@@ -62,6 +64,7 @@ def test_a_nan_shows_and_stays_in_its_sequence_and_head(member, device):
             assert same.all(), (name, result)
 
 
+@with_native()
 @pytest.mark.parametrize("member", ["simple_gla", "kda"])
 def test_tokens_in_no_sequence_give_zeros_whatever_they_hold(member, device):
     x, options = packed(member, device)
@@ -74,6 +77,7 @@ def test_tokens_in_no_sequence_give_zeros_whatever_they_hold(member, device):
     assert not any(y[:, 190:].any() for name, y in found.items() if name not in ("final", "dstate"))
 
 
+@with_native()
 @pytest.mark.parametrize("member", ["simple_gla", "gated_delta_rule", "gdn2"])
 def test_views_give_what_their_copies_give(member, device):
     x = make(member, B=2, T=70, H=2, device=device, **HEAD)
@@ -91,6 +95,7 @@ def test_views_give_what_their_copies_give(member, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("member", MEMBERS)
+@pytest.mark.usefixtures("either_backend")
 def test_runs_repeat_on_a_full_gpu_and_do_not_depend_on_the_batch(member):
     x = make(member, B=12, T=520, H=32, state=False, device="cuda", **HEAD)
     upstream = [torch.randn_like(x.v), torch.randn(12, 32, 128, 128, device="cuda")]
@@ -101,6 +106,7 @@ def test_runs_repeat_on_a_full_gpu_and_do_not_depend_on_the_batch(member):
     assert_same(alone, {name: y[5:6] for name, y in first.items()})
 
 
+@with_native(emulated=False)
 @pytest.mark.parametrize("member", ["linear_attn", "gdn2"])
 def test_inputs_are_left_as_they_were(member, device):
     x = make(member, H=2, device=device, **HEAD)

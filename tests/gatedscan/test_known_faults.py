@@ -8,6 +8,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from native_support import with_native
 from recurrence_support import (
     DECAYING,
     DELTA_RULES,
@@ -27,6 +28,7 @@ from recurrence_support import (
 from gatedscan.call import Inputs
 
 
+@with_native(emulated=False)
 @pytest.mark.parametrize("member", DECAYING)
 def test_steep_gates_neither_overflow_nor_cancel_in_dg(member, device):
     x = make(member, B=2, H=2, device=device, **HEAD)
@@ -35,6 +37,7 @@ def test_steep_gates_neither_overflow_nor_cancel_in_dg(member, device):
         assert_right(member, x._replace(g=torch.full_like(x.g, gate)), tolerance=1e-2)
 
 
+@with_native()
 @pytest.mark.parametrize("member", DECAYING)
 def test_a_huge_or_infinite_gate_resets_the_state_and_spares_its_neighbours(member, device):
     x = make(member, H=2, device=device, **HEAD)
@@ -45,6 +48,7 @@ def test_a_huge_or_infinite_gate_resets_the_state_and_spares_its_neighbours(memb
         assert not results(lambda y: call(member, y), x)["dg"][:, resets].any()
 
 
+@with_native()
 @pytest.mark.parametrize("member", DECAYING)
 def test_the_first_gate_has_no_gradient_when_the_state_is_empty(member, device):
     x = make(member, H=2, device=device, **HEAD)
@@ -53,6 +57,7 @@ def test_the_first_gate_has_no_gradient_when_the_state_is_empty(member, device):
     assert found[:, 1].any()
 
 
+@with_native()
 @pytest.mark.parametrize("member", ["simple_gla", "gla"])
 def test_dg_stays_sharp_when_nothing_decays(member, device):
     """It is then nearly all the product of a state and its gradient, which must not be rounded to 16 bits."""
@@ -62,14 +67,24 @@ def test_dg_stays_sharp_when_nothing_decays(member, device):
     assert relative_errors(results(lambda y: call(member, y), x), wanted)["dg"] < 1e-3
 
 
+def assert_inverse_holds(member, beta, device, dtype, tolerance):
+    """A power series gives errors far above 1 here. The problem itself magnifies rounding some fifty times."""
+    x = make(member, T=256, H=2, dtype=dtype, device=device, **HEAD)
+    keys = F.normalize(x.k[:, :1].float() + 0.02 * x.k, dim=-1).to(dtype)
+    assert_right(member, x._replace(k=keys, g=x.g / 100, b=torch.full_like(x.b, beta)), tolerance=tolerance)
+
+
+@with_native()
 @pytest.mark.parametrize("beta", [0.99, 1.98])
 @pytest.mark.parametrize("member", DELTA_RULES)
 def test_the_inverse_holds_for_near_identical_keys(member, beta, device):
-    """A power series gives errors far above 1 here. The problem itself magnifies rounding some fifty times."""
-    for dtype, tolerance in ((torch.float32, 2e-4), (torch.bfloat16, 0.1)):
-        x = make(member, T=256, H=2, dtype=dtype, device=device, **HEAD)
-        keys = F.normalize(x.k[:, :1].float() + 0.02 * x.k, dim=-1).to(dtype)
-        assert_right(member, x._replace(k=keys, g=x.g / 100, b=torch.full_like(x.b, beta)), tolerance=tolerance)
+    assert_inverse_holds(member, beta, device, torch.bfloat16, 0.1)
+
+
+@pytest.mark.parametrize("beta", [0.99, 1.98])
+@pytest.mark.parametrize("member", DELTA_RULES)
+def test_the_inverse_holds_in_float32_too(member, beta, device):
+    assert_inverse_holds(member, beta, device, torch.float32, 2e-4)
 
 
 @pytest.mark.parametrize("member", ["simple_gla", "kda"])
@@ -82,6 +97,7 @@ def test_history_that_has_decayed_is_not_dropped(member, device):
     assert (got - wanted).norm() < 1e-2 * wanted.norm()
 
 
+@with_native()
 @pytest.mark.parametrize("member", ["gla", "gated_delta_rule"])
 def test_gradients_that_are_broadcast_or_reach_only_the_state(member, device):
     x = make(member, B=2, T=2, H=2, device=device, **HEAD)
@@ -145,6 +161,7 @@ def packed_call(member, lengths, heads):
     [([3, 0, 2] * 700 + [70], 32), ([1238, 1199, 1240, 1216, 1187, 1203, 519], 48)],
     ids=["past 65,535 sequence-heads", "lengths that hung a peer"],
 )
+@pytest.mark.usefixtures("either_backend")
 def test_many_sequences(member, lengths, heads):
     assert_end_right(member, *packed_call(member, lengths, heads))
 
@@ -152,6 +169,7 @@ def test_many_sequences(member, lengths, heads):
 @pytest.mark.gpu
 @pytest.mark.full
 @pytest.mark.parametrize(("member", "gibibytes"), [("gated_delta_rule", 76), ("gdn2", 112)])
+@pytest.mark.usefixtures("either_backend")
 def test_offsets_past_two_to_the_31(member, gibibytes):
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < gibibytes << 30:

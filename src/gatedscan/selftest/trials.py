@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from gatedscan import chunked, portable
-from gatedscan.call import Inputs
 from gatedscan.native import stages
 from gatedscan.portable import plan
 from gatedscan.selftest.case import Call, Case
@@ -31,7 +30,7 @@ def compare(case: Case) -> Result:
 def check(case: Case) -> Result:
     """Against float64."""
     call = _small(case)
-    wide = Inputs(*(None if y is None else y.double() for y in call.x))
+    wide = call.x._replace(**{name: y.double() for name, y in call.x._asdict().items() if y is not None})
     d_final = None if call.d_final is None else call.d_final.double()
     truth = chunked.backward(wide, call.settings, call.d_output.double(), d_final)
     return _judge(call, _native(case), truth, TOLERANCE)

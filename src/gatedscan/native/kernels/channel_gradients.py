@@ -60,14 +60,13 @@ def native_channel_gradients(
     arrived = transfers.barriers(2)
 
     sources = (d_output, U, dR, states, d_states)
-    following = values.locate(gl.program_id(0), places, offsets, T, N, HV)
-    values.fetch(buffers, sources, table, 0, following, arrived.index(0), True, HALVES)
+    batch = (places, offsets, T, N, HV)
+    values.fetch(buffers, sources, table, 0, gl.program_id(0), batch, arrived.index(0), HALVES)
     stage = gl.to_tensor(0)
     for turn in tl.range(gl.program_id(0), places, gl.num_programs(0), disable_licm=True):
-        chunk = following
+        chunk = values.locate(turn, batch)
         place, head, token, count = chunk
-        more = turn + gl.num_programs(0) < places
-        following = values.locate(turn + gl.num_programs(0), places, offsets, T, N, HV)
+        following = turn + gl.num_programs(0)
         gates = values.load_tokens(g, chunk, HV * K, K)
         if ERASE:
             written = values.load_tokens(v, chunk, v_stride, V)
@@ -108,7 +107,7 @@ def native_channel_gradients(
         d_a = cores.load(d_a) * table.down(stage, factors.Q_NORM, SQUARE) * table.across(stage, factors.K_NORM, SQUARE)
         if not ERASE:
             gl.thread_barrier()
-            values.fetch(buffers, sources, table, stage ^ 1, following, arrived.index(0), more, HALVES)
+            values.fetch(buffers, sources, table, stage ^ 1, following, batch, arrived.index(0), HALVES)
         cores, d_g = levels.spread(cores, work, d_g, d_q * _tile(queries, TALL))
         diagonal = gl.convert_layout(gl.sum(gl.where(i == j, d_a, 0.0), 1), gl.SliceLayout(0, TALL))[None, :]
         d_q += diagonal * _tile(keys, TALL)
@@ -126,7 +125,7 @@ def native_channel_gradients(
             d_l = cores.load(d_l) * -table.down(stage, factors.K_NORM, SQUARE)
             d_l *= table.across(stage, factors.K_NORM, SQUARE)
             gl.thread_barrier()
-            values.fetch(buffers, sources, table, stage ^ 1, following, arrived.index(0), more, HALVES)
+            values.fetch(buffers, sources, table, stage ^ 1, following, batch, arrived.index(0), HALVES)
             cores, d_g = levels.spread(cores, work, d_g, d_e * _tile(keys, TALL) * levels.load_gate(gate, TALL))
             cores, d_g, d_e, d_k = levels.walk(cores, work, d_l, keys, None, gate, d_g, d_e, d_k)
             d_k += d_e * levels.load_gate(gate, TALL)

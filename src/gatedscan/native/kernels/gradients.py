@@ -11,9 +11,9 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from gatedscan.native.kernels import transfers, values
 from gatedscan.native.kernels.cores import tensor_cores
+from gatedscan.native.kernels.rounding import halves, ones_where
 from gatedscan.native.kernels.transfers import SWIZZLED, C, K, flipped
 from gatedscan.portable.kernels import factors
-from gatedscan.portable.kernels.products import halves
 
 # Columns of tensor memory. The second part reuses those of dA and dL.
 _D_Q = gl.constexpr(0)
@@ -32,8 +32,9 @@ _SQUARES = gl.constexpr(6)
 
 
 @gluon.jit
-def _fetch_keys(queries, keys, q, k, chunk, group, arrived, wanted):
-    _, head, token, count = chunk
+def _fetch_keys(queries, keys, q, k, place, batch, group, arrived):
+    wanted = place < batch[0]
+    _, head, token, count = values.locate(place, batch)
     mbarrier.expect(arrived, 4 * C * K, wanted)
     transfers.fetch_tokens(queries, q, token, count, head // group * K, arrived, wanted)
     transfers.fetch_tokens(keys, k, token, count, head // group * K, arrived, wanted)
@@ -71,20 +72,19 @@ def native_gradients(
     outgoing = squares._reinterpret(gl.bfloat16, [_SQUARES // 2, C, K], SWIZZLED)
     if DECAYS:
         from_row_on = transfers.room([C, C])
-        from_row_on.store((j >= i).to(gl.bfloat16))
+        from_row_on.store(ones_where(j >= i))
     table = transfers.staged_table(table, ROWS)
     arrived = transfers.barriers(2)
 
     sources = (d_output, U, dR, states, d_states)
-    following = values.locate(gl.program_id(0), places, offsets, T, N, HV)
-    values.fetch(buffers, sources, table, 0, following, arrived.index(0), True, HALVES)
-    _fetch_keys(queries, keys, q, k, following, group, arrived.index(1), True)
+    batch = (places, offsets, T, N, HV)
+    values.fetch(buffers, sources, table, 0, gl.program_id(0), batch, arrived.index(0), HALVES)
+    _fetch_keys(queries, keys, q, k, gl.program_id(0), batch, group, arrived.index(1))
     stage = gl.to_tensor(0)
     for turn in tl.range(gl.program_id(0), places, gl.num_programs(0), disable_licm=True):
-        chunk = following
+        chunk = values.locate(turn, batch)
         place, head, token, count = chunk
-        more = turn + gl.num_programs(0) < places
-        following = values.locate(turn + gl.num_programs(0), places, offsets, T, N, HV)
+        following = turn + gl.num_programs(0)
         if ERASE:
             written = values.load_tokens(v, chunk, v_stride, V)
 
@@ -103,7 +103,7 @@ def native_gradients(
         cores = cores.wait()
         d_q, d_k = cores.load(d_q), cores.load(d_k)
         transfers.reclaim(0)
-        values.fetch(buffers, sources, table, stage ^ 1, following, arrived.index(0), more, HALVES)
+        values.fetch(buffers, sources, table, stage ^ 1, following, batch, arrived.index(0), HALVES)
 
         mbarrier.wait(arrived.index(1), stage)
 
@@ -154,7 +154,7 @@ def native_gradients(
             if DECAYS:
                 terms += kk * beta[:, None]
         if DECAYS:
-            parts = halves(terms, gl.bfloat16)
+            parts = halves(terms)
             for half in gl.static_range(2):
                 flipped(squares.index(_TERMS + half)).store(parts[half])
         transfers.publish()
@@ -176,7 +176,7 @@ def native_gradients(
             values.store_per_token(dg, chunk, HV, d_g + d_whole)
 
         gl.thread_barrier()
-        _fetch_keys(queries, keys, q, k, following, group, arrived.index(1), more)
+        _fetch_keys(queries, keys, q, k, following, batch, group, arrived.index(1))
         outgoing.index(0).store((d_q * scale).to(gl.bfloat16))
         outgoing.index(1).store(d_k.to(gl.bfloat16))
         transfers.publish()

@@ -5,13 +5,14 @@ Sums of gates, and their gradients, are products with the span's mask, written t
 
 import math
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from gatedscan.native.kernels import transfers
+from gatedscan.native.kernels.rounding import halves, ones_where
 from gatedscan.native.kernels.transfers import C, K, flipped
 from gatedscan.portable.kernels import decay
-from gatedscan.portable.kernels.products import halves
 
 # Columns of tensor memory: four totals, then two operands.
 D_G = gl.constexpr(0)
@@ -33,7 +34,7 @@ def room():
 
 @gluon.jit
 def store_gates(work, gates):
-    high, low = halves(decay.clamped(gates.to(gl.float32)) * _LOG2_E, gl.bfloat16)
+    high, low = halves(decay.clamped(gates.to(gl.float32)) * _LOG2_E)
     work[0].store(high)
     work[1].store(low)
 
@@ -43,7 +44,7 @@ def _start_sums(cores, work, span):
     """The caller has seen to it that no warp still reads the last mask."""
     high, low, mask, _ = work
     i, t = transfers.indices(C, C, cores.layout(C, C))
-    mask.store(decay.in_span(i, t, span).to(gl.bfloat16))
+    mask.store(ones_where(decay.in_span(i, t, span)))
     transfers.publish()
     return cores.add(cores.product(_SUMS, flipped(low), flipped(mask)), flipped(high), flipped(mask))
 
@@ -60,7 +61,7 @@ def factor(cores, work, SPAN: gl.constexpr):
 @gluon.jit
 def spread(cores, work, d_g, d_sum):
     """Adds the gradient of each token's sum of gates to those gates."""
-    high, low = halves(d_sum, gl.bfloat16)
+    high, low = halves(d_sum)
     high, low = cores.operand(_HIGH, high), cores.operand(_LOW, low)
     d_g = cores.add(cores.add(d_g, low, work[2]), high, work[2])
     cores = cores.wait()
@@ -102,7 +103,7 @@ def walk(cores, work, d_pairs, keys, queries, gate, d_g, d_later, d_k):
     gl.thread_barrier()
     symmetric = gl.where(i > j, d_pairs, flipped(pairs).load(SQUARE))
 
-    for level in range(_LEVELS):
+    for level in tl.range(_LEVELS, disable_licm=True):
         gl.thread_barrier()
         pairs.store(gl.where(decay.at_level(i, j, level), symmetric, 0.0))
         sums = _start_sums(cores, work, decay.LEVEL + level)

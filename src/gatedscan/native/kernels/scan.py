@@ -10,9 +10,9 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from gatedscan.native.kernels import transfers
 from gatedscan.native.kernels.cores import tensor_cores
+from gatedscan.native.kernels.rounding import halves
 from gatedscan.native.kernels.transfers import C, K, flipped
 from gatedscan.portable.kernels import factors, tiles
-from gatedscan.portable.kernels.products import halves
 from gatedscan.portable.kernels.scans import value_block
 
 # Columns of tensor memory: three totals, then four operands.
@@ -62,7 +62,7 @@ def _fetch(sources, buffers, table, arrived, where, step, stage, PLANES: gl.cons
 @gluon.jit
 def _times_inverse(cores, x, high, low):
     """x @ T, with both in two halves."""
-    x_high, x_low = halves(x, gl.bfloat16)
+    x_high, x_low = halves(x)
     x_high = cores.operand(_HIGH, x_high)
     x_low = cores.operand(_LOW, x_low)
     total = cores.product(_CARRIED, x_high, low)
@@ -112,7 +112,7 @@ def native_reverse_scan(
         stage = done & 1
         transfers.reclaim(1)  # dR may still be on its way.
         _fetch(sources, buffers, table, arrived, where, step - 1, stage ^ 1, PLANES)
-        parts = halves(d_state * unit, gl.bfloat16)
+        parts = halves(d_state * unit)
         for half in gl.static_range(HALVES):
             rounded.index(half).store(parts[half])
         transfers.publish()

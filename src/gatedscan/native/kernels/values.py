@@ -22,8 +22,9 @@ def coalesced(width):
 
 
 @gluon.jit
-def locate(place, places, offsets, T, N, HV):
+def locate(place, batch):
     """A chunk's place, head, first token and count of tokens. Past the last chunk, the last one's."""
+    places, offsets, T, N, HV = batch
     place, head, token, count = tiles.chunk_at(gl.minimum(place, places - 1), offsets, T, N, HV, C)
     return place.to(gl.int32), head, gl.where(count > 0, token, 0).to(gl.int32), count
 
@@ -45,10 +46,12 @@ def room(V: gl.constexpr, ERASE: gl.constexpr):
 
 
 @gluon.jit
-def fetch(buffers, sources, table, stage, chunk, arrived, wanted, HALVES: gl.constexpr):
+def fetch(buffers, sources, table, stage, place, batch, arrived, HALVES: gl.constexpr):
+    """Starts to load the chunk in this place, if there is one."""
     d_out, u, d_r, state, d_state = buffers
     d_output, U, dR, states, d_states = sources
-    place, head, token, count = chunk
+    wanted = place < batch[0]
+    place, head, token, count = locate(place, batch)
     V: gl.constexpr = u.shape[1]
     mbarrier.expect(arrived, 2 * V * ((2 if dR is None else 3) * C + 2 * K) + table.bytes, wanted)
     transfers.fetch_tokens(d_out, d_output, token, count, head * V, arrived, wanted)

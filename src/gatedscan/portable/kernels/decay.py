@@ -64,9 +64,12 @@ def is_late(i, level):
 
 @triton.jit
 def in_span(i, t, span):
-    level = tl.maximum(span - LEVEL, 0)
-    in_block = ((i ^ t) >> level == 0) & ((t <= i) == is_late(i, level))
-    return tl.where(span == SINCE, t <= i, tl.where(span == UNTIL, t > i, in_block))
+    """Whether gate t is in token i's factor. For SINCE and UNTIL the whole chunk is one block."""
+    level = tl.where(span < LEVEL, 16, span - LEVEL)
+    late = (span == SINCE) | is_late(i, level)
+    first = tl.where(late, i >> level << level, i + 1)
+    last = tl.where(late, i, i | ((1 << level) - 1))
+    return (first <= t) & (t <= last)
 
 
 @triton.jit

@@ -1,0 +1,62 @@
+"""Ways to run the native kernels: on a GPU, or as PTX in the emulator."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import triton
+from recurrence_support import GPUS, interpreted
+
+from gatedscan import dispatch
+from gatedscan.native import plan
+
+needs_gluon = pytest.mark.skipif(
+    not triton.__version__.startswith(f"{plan.TRITON}."), reason=f"the native kernels need Triton {plan.TRITON}"
+)
+
+
+def with_native(emulated=True):
+    """Adds to the ways in which a test that takes `device` runs: native on a GPU, and sm_100's PTX in the emulator."""
+    ways = ["pytorch", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
+    ways.append(pytest.param("native", marks=[pytest.mark.gpu, needs_gluon]))
+    ways += [pytest.param("emulated", marks=[pytest.mark.full, needs_gluon])] if emulated else []
+    return pytest.mark.parametrize("device", ways, indirect=True)
+
+
+@contextlib.contextmanager
+def emulated(arch=100, multiprocessors=2, **options):
+    """The portable kernels are interpreted, and the native ones emulated. Few programs take many chunks each."""
+    import ptxemu
+
+    with (
+        mock.patch.dict(GPUS, {arch: GPUS[arch]._replace(multiprocessors=multiprocessors)}),
+        interpreted(arch),
+        ptxemu.emulate(arch, **options) as session,
+    ):
+        yield session
+
+
+@contextlib.contextmanager
+def by_default(backend):
+    """What `backend="auto"` stands for. A backward pass must run, and every one with tokens must use it."""
+    choices = []
+
+    def choose(x, settings, d_final):
+        dispatch.check(x, settings._replace(backend=backend))
+        choices.append(backend)
+        return backend == "native"
+
+    with mock.patch.object(dispatch, "_wants_native", choose):
+        yield
+    assert choices
+
+
+# A program in place of the self-test's own, whose GPU is the emulator. Times are taken with a clock that counts calls.
+EMULATED_TRIALS = """
+import itertools, native_support
+from gatedscan.selftest import process, trials
+trials.TIMED.update(batch=1, tokens=3, heads=1)
+trials._milliseconds = lambda work, clock=itertools.count(1): work() and next(clock)
+with native_support.emulated(edit={edit}):
+    process.serve()
+"""
