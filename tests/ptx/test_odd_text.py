@@ -80,6 +80,11 @@ def test_endless_repetition_finds_nothing(piece):
     assert {violation.rule for violation in lint(sample(end=piece * 50_000))} == set()
 
 
+@pytest.mark.parametrize("name", sorted(set(re.findall(r"(?:tcgen05|mbarrier)\.\w+", sample()))))
+def test_an_unknown_instruction_that_begins_like_a_known_one(name):
+    assert all(violation.kernel == "sample" for violation in lint(sample().replace(name, f"{name}x")))
+
+
 WORDS = re.findall(r"\s+|[\w%]+|.", sample())
 ODD = st.sampled_from([*sorted(set(WORDS)), "", "-1", "08", "9" * 30, "\0", "٣", "pred", "b8", "call", "brx.idx"])
 

@@ -79,7 +79,8 @@ class _Ledger:
 
     def __init__(self, flow: Flow, thread: int) -> None:
         self.flow, self.thread = flow, 1 << thread
-        self.events = [i for i in flow.find(ALLOC, DEALLOC, RELINQUISH) if flow.runners(i) & self.thread]
+        names = (ALLOC, DEALLOC, RELINQUISH)
+        self.events = [i for i in flow.find(*names) if i.name in names and flow.runners(i) & self.thread]
         self.allocations = [event for event in self.events if event.name == ALLOC]
         self.frees = [event for event in self.events if event.name == DEALLOC]
         self.sizes = {event: flow.constant(event, 1) or 0 for event in self.allocations + self.frees}
