@@ -88,6 +88,19 @@ def product(a, b, arch, left="shared", b_major="N", shape="32x32b", swizzle=128,
 
 
 @gluon.jit
+def _fence(WHEN: gl.constexpr):
+    gl.inline_asm_elementwise("tcgen05.fence::" + WHEN + "; mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def _hand_over():
+    """A barrier with the fences that the ISA asks for. `_product` does without them, as Triton's own code does."""
+    _fence("before_thread_sync")
+    gl.thread_barrier()
+    _fence("after_thread_sync")
+
+
+@gluon.jit
 def _scan(X, Y, final, steps, ARCH: gl.constexpr):
     layout: gl.constexpr = result_layout(64, 64, 4, ARCH, "16x256b")
     tiles = gl.allocate_shared_memory(X.dtype, [2, 64, 64], X.layout)
@@ -115,12 +128,14 @@ def _scan(X, Y, final, steps, ARCH: gl.constexpr):
         fence_async_shared()
         gl.thread_barrier()
         if ARCH == 100:
+            _hand_over()
             blackwell.tcgen05_mma(x, rounded, first, use_acc=False)
             second.store(state * 0.5)
-            gl.thread_barrier()
+            _hand_over()
             blackwell.tcgen05_mma(x.permute((1, 0)), x, second)
             blackwell.tcgen05_commit(finished)
             mbarrier.wait(finished, stage)
+            _fence("after_thread_sync")
             y, state = first.load(layout), second.load(layout)
         else:
             y = hopper.warpgroup_mma(x, rounded, state, use_acc=False, is_async=True)
@@ -134,6 +149,8 @@ def _scan(X, Y, final, steps, ARCH: gl.constexpr):
         row += 64
     tma.store_wait(0)
     outgoing._keep_alive()
+    if ARCH == 100:
+        _hand_over()
     for i in gl.static_range(2):
         mbarrier.invalidate(arrived.index(i))
     mbarrier.invalidate(finished)

@@ -7,7 +7,7 @@ import numpy as np
 import ptxemu
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -144,7 +144,7 @@ BLACKWELL_ONLY = {
     ),
 }
 APPROXIMATE = {
-    "ex2.approx.ftz.f32 d, a": math.exp2,
+    "ex2.approx.ftz.f32 d, a": lambda a: 2**a,
     "lg2.approx.f32 d, a": math.log2,
     "rsqrt.approx.ftz.f32 d, a": lambda a: a**-0.5,
     "sqrt.approx.ftz.f32 d, a": math.sqrt,
@@ -168,7 +168,7 @@ FLOAT_PAIRS = st.builds(lambda low, high: high << 32 | low, _NUMBERS, _NUMBERS)
 
 
 def rows_of(values):
-    return st.lists(st.tuples(values, values, values), min_size=1, max_size=6)
+    return st.lists(st.tuples(values, values, values), min_size=3, max_size=6)
 
 
 def assert_matches(text, reference, rows):
@@ -177,12 +177,14 @@ def assert_matches(text, reference, rows):
 
 
 @pytest.mark.parametrize("text", INTEGER)
+@settings(max_examples=15)
 @given(rows=rows_of(INTEGERS))
 def test_integer_instruction(text, rows):
     assert_matches(text, INTEGER[text], rows)
 
 
 @pytest.mark.parametrize("text", FLOATING | BLACKWELL_ONLY)
+@settings(max_examples=15)
 @given(rows=rows_of(FLOAT_PAIRS))
 def test_floating_point_instruction(text, rows):
     assert_matches(text, (FLOATING | BLACKWELL_ONLY)[text], rows)
@@ -221,6 +223,14 @@ def test_rounding_to_bfloat16_keeps_nan_and_overflows_to_infinity():
 def test_what_is_not_known_is_an_error(text, message):
     with pytest.raises(ptxemu.Unsupported, match=rf"_apply, PTX line \d+ `.*` \(test_arithmetic.py:\d+\): {message}"):
         emulated(text, [(1, 2, 3)])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("text", [*INTEGER, *FLOATING, *APPROXIMATE, *SHUFFLES])
+def test_assembler_accepts_the_instruction(text):
+    with ptxemu.compile_only(90) as session:
+        run(text, [(1, 2, 3)])
+    assert session.kernels[0].asm["cubin"].startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """Every seeded bug is caught, for its own reason, whatever the schedule."""
 
+import functools
 import subprocess
 
 import ptxemu
@@ -45,6 +46,8 @@ ON_BLACKWELL = {
     "no_barrier_after_tensor_stores": "of tensor memory .* between warps, a barrier",
     "no_wait_for_tensor_store": "no tcgen05.wait::st",
     "no_wait_for_tensor_load": "no tcgen05.wait::ld",
+    "no_fence_before_sync": "a tcgen05.fence is missing",
+    "no_fence_after_sync": "a tcgen05.fence is missing",
     "mma_from_every_thread": WRONG_RESULT,
     "tensor_memory_leaked": "never freed",
     "tensor_memory_used_after_free": "is not allocated",
@@ -61,6 +64,7 @@ EXPECTED = {90: ON_BOTH | ON_HOPPER, 100: ON_BOTH | ON_BLACKWELL}
 CASES = [(arch, name) for arch, faults in EXPECTED.items() for name in faults]
 
 
+@functools.cache
 def clean_run(arch):
     x = randn(1, 3, 64, 64)
     with ptxemu.emulate(arch) as session:

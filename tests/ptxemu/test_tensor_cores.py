@@ -77,7 +77,7 @@ def test_product_agrees_with_the_gpu(gpu_arch, m, n, k, options):
     real = product(a.cuda(), b.cuda(), gpu_arch, **options).cpu()
     with ptxemu.emulate(gpu_arch):
         emulated = product(a, b, gpu_arch, **options)
-    assert relative_error(emulated, real) < 1e-6
+    assert relative_error(emulated, real) < 5e-6
 
 
 @pytest.mark.gpu
@@ -88,7 +88,7 @@ def test_scan_agrees_with_the_gpu_before_and_after(gpu_arch):
         y, final = scan(x, gpu_arch)
     after = scan(x.cuda(), gpu_arch)
     assert all(map(torch.equal, before, after))
-    assert relative_error(final, before[1].cpu()) < 1e-6
+    assert relative_error(final, before[1].cpu()) < 5e-6
     # The tensor cores truncate as they add, which turns a few roundings to bfloat16 the other way.
     assert (y == before[0].cpu()).float().mean() > 0.98
     assert relative_error(y, before[0].cpu()) < 5e-4

@@ -7,7 +7,7 @@ import torch
 from ptxemu.compiler import Kernel
 from ptxemu.errors import Unsupported
 from ptxemu.machine.global_memory import Span
-from ptxemu.machine.parameters import TensorMap
+from ptxemu.machine.parameters import Pointer, TensorMap, Value
 
 _FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 _SWIZZLES = (0, 32, 64, 128)
@@ -28,7 +28,7 @@ class Arguments:
     def __init__(self, kernel: Kernel, arguments: dict[str, Any]) -> None:
         if kernel.metadata.global_scratch_size or kernel.metadata.num_ctas != 1:
             raise Unsupported(f"{kernel.name} needs clusters or scratch memory (descriptors made on the device)")
-        self.values: list[bytes | TensorMap] = []
+        self.values: list[Value] = []
         self.spans: list[Span] = []
         self._encodings = iter(kernel.metadata.tensordesc_meta or ())
         for name, value in arguments.items():
@@ -44,7 +44,7 @@ class Arguments:
         elif kind.startswith("tensordesc"):
             self._add_descriptor(name, value)
         elif kind.startswith("*"):
-            self.values.append(_integer(self._address(name, value), 8))
+            self.values.append(Pointer(self._address(name, value)))
         elif kind in _FLOATS:
             self.values.append(_floating(value, _FLOATS[kind]))
         elif kind[0] in "iu" and kind[1:].isdigit():

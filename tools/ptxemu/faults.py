@@ -134,6 +134,8 @@ SYNCHRONISATION: dict[str, Edit] = {
     "no_barrier_after_tensor_stores": _between(r"tcgen05\.wait::st", _MMA, _dropping(_BARRIER)),
     "no_wait_for_tensor_store": _dropping(r"tcgen05\.wait::st"),
     "no_wait_for_tensor_load": _dropping(r"tcgen05\.wait::ld"),
+    "no_fence_before_sync": _dropping(r"tcgen05\.fence::before"),
+    "no_fence_after_sync": _dropping(r"tcgen05\.fence::after"),
     "no_wait_for_tma_store": _dropping(r"cp\.async\.bulk\.wait_group"),
     "tma_store_wait_leaves_one_more": _rewriting(
         r"cp\.async\.bulk\.wait_group", lambda guard, opcode, left: _statement(guard, opcode, [str(int(left[0]) + 1)])

@@ -7,10 +7,10 @@ import numpy as np
 
 from ptxemu.errors import Hazard, Unsupported
 from ptxemu.isa import descriptors
-from ptxemu.isa.decoding import Decoding, Run, Step, decodes, elements, nothing, uniform, whole_warps_in
+from ptxemu.isa.decoding import Decoding, Run, Step, decodes, elements, uniform, warps_in, whole_warps_in
 from ptxemu.isa.formats import matrix_elements
 from ptxemu.machine.block import Block, Work
-from ptxemu.machine.order import Stream
+from ptxemu.machine.order import Order, Stream
 from ptxemu.machine.registers import WARP, Mask
 from ptxemu.machine.shared_memory import CHUNK
 from ptxemu.machine.tensor_memory import BAND, COLUMNS, LANES
@@ -139,8 +139,8 @@ def wait(d: Decoding) -> Step:
 
 @decodes("tcgen05.fence::before_thread_sync", "tcgen05.fence::after_thread_sync")
 def fence(d: Decoding) -> Run:
-    """Triton 3.6 emits neither, so the emulator cannot ask for them."""
-    return nothing
+    record = Order.fence_before_sync if "before" in d.name else Order.fence_after_sync
+    return lambda block, mask: record(block.order, warps_in(mask))
 
 
 @dataclass(frozen=True)

@@ -3,23 +3,29 @@
 import numpy as np
 
 from ptxemu.errors import Unsupported
-from ptxemu.isa.decoding import Decoding, Step, decodes, elements, whole_warps_in
+from ptxemu.isa.decoding import Decoding, Run, Step, decodes, elements, whole_warps_in
 from ptxemu.isa.formats import matrix_elements
 from ptxemu.machine.block import Block
 from ptxemu.machine.registers import WARP, Mask
 
 
-def _all_members(d: Decoding, operand: str) -> None:
-    if d.number(operand) % 2**32 != 2**32 - 1:
-        raise Unsupported("a member mask that leaves threads out")
+def _among_all(d: Decoding, run: Run) -> Step:
+    """The step of an instruction whose last operand names the threads that take part."""
+    members = d.source(d.operands[-1], "s32")
+
+    def checked(block: Block, mask: Mask) -> None:
+        if (members[mask] != -1).any():
+            raise Unsupported("a member mask that leaves threads out")
+        run(block, mask)
+
+    return Step(checked, whole_warps=True)
 
 
 @decodes("shfl.sync")
 def shuffle(d: Decoding) -> Step:
     mode = d.choice("up", "down", "bfly", "idx")
     d.require("b32")
-    results, value, which, packed, members = d.take_operands(5)
-    _all_members(d, members)
+    results, value, which, packed, _ = d.take_operands(5)
     result, _, flag = results.partition("|")
     target, in_range_target = d.target(result, "b32"), d.target(flag or "_", "pred")
     values, operand = d.source(value, "b32"), d.source(which, "s32")
@@ -40,14 +46,12 @@ def shuffle(d: Decoding) -> Step:
         np.copyto(target, values.take(thread + (source - lane) * in_range), "unsafe", mask)
         np.copyto(in_range_target, in_range, "unsafe", mask)
 
-    return Step(run, whole_warps=True)
+    return _among_all(d, run)
 
 
 @decodes("elect.sync")
 def elect(d: Decoding) -> Step:
-    results, members = d.take_operands(2)
-    _all_members(d, members)
-    leader, chosen = results.split("|")
+    leader, chosen = d.take_operands(2)[0].split("|")
     leader_target, chosen_target = d.target(leader, "b32"), d.target(chosen, "pred")
     first_lane = np.arange(d.threads) % WARP == 0
 
@@ -55,7 +59,7 @@ def elect(d: Decoding) -> Step:
         leader_target[mask] = 0
         np.copyto(chosen_target, first_lane, "unsafe", mask)
 
-    return Step(run, whole_warps=True)
+    return _among_all(d, run)
 
 
 @decodes("redux.sync")
@@ -64,9 +68,8 @@ def reduce(d: Decoding) -> Step:
     operations |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
     name, kind = d.choice(*operations), d.choice("u32", "s32", "b32", "f32")
     operation = {"min": np.minimum, "max": np.maximum}[name] if d.option("NaN") else operations[name]
-    _all_members(d, d.take_operands(3)[2])
     run = d.compute(kind, lambda a, _: np.repeat(operation.reduce(a.reshape(-1, WARP), axis=1), WARP), kind, "b32")
-    return Step(run, whole_warps=True)
+    return _among_all(d, run)
 
 
 @decodes("ldmatrix", "stmatrix")

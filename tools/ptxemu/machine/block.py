@@ -105,7 +105,7 @@ class Block:
         """The block's memories go to another block at once, so nothing may still be using them."""
         order = self.order
         unfinished = order.latest >> TIME_SHIFT > order.clock.max(axis=0)
-        unfinished[order.agent(Stream.BULK_WRITE, 0) : order.agent(Stream.BULK_WRITE, order.warps)] = False
+        unfinished[order.agents_of(Stream.BULK_WRITE)] = False
         if unfinished.any():
             self.pc, _, why = order.explain(int(order.latest[unfinished][0]))
             raise Hazard(f"the block can exit while this is in flight: {why}")

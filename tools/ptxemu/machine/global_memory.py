@@ -1,4 +1,4 @@
-"""Global memory: the tensors that a launch was given, at their own addresses."""
+"""Global memory: the tensors that a launch was given."""
 
 import ctypes
 from collections.abc import Iterable, Sequence
@@ -14,6 +14,7 @@ from ptxemu.machine.shared_memory import check_aligned
 from ptxemu.parse import Instruction
 
 _WIDEST = 32  # bytes in one access
+_SPACING = 1 << 42  # between buffers as the kernel sees them, so that no stray access lands in a neighbour
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,14 @@ class Span:
 
 
 class Buffer:
-    """One span, with the block and the instruction that last wrote each element."""
+    """A span of the host's memory, seen from `origin` on, with the block and instruction that wrote each element."""
 
-    def __init__(self, span: Span) -> None:
-        self.span, self.grain = span, span.dtype.itemsize
-        self.origin = span.start // _WIDEST * _WIDEST
+    def __init__(self, host: Span, origin: int) -> None:
+        host_origin = host.start // _WIDEST * _WIDEST
+        self.host, self.origin, self.grain = host, origin, host.dtype.itemsize
+        self.span = span = replace(host, start=host.start - host_origin + origin, end=host.end - host_origin + origin)
         size = -(-(span.end - self.origin) // _WIDEST) * _WIDEST
-        self.bytes = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.origin))
+        self.bytes = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(host_origin))
         self.writers = np.zeros(size // self.grain, np.int64)
         self.shadow: Shadow | None = None  # the running block's own writes, once it has made one
 
@@ -72,10 +74,17 @@ def _merged(spans: Iterable[Span]) -> list[Span]:
 
 class GlobalMemory:
     def __init__(self, spans: Iterable[Span], listing: Sequence[Instruction]) -> None:
-        self._buffers = [Buffer(span) for span in _merged(spans)]
+        self._buffers = [Buffer(span, number * _SPACING) for number, span in enumerate(_merged(spans), 1)]
         self._listing = listing
         self._blocks: list[tuple[int, ...]] = [()]  # the index of each block so far; number 0 stands for none
         self._order = Order(0)
+
+    def address_of(self, host_address: int) -> int:
+        """Where the kernel finds a tensor. An empty one is at a null pointer."""
+        for buffer in self._buffers:
+            if buffer.host.start <= host_address < buffer.host.end:
+                return host_address - buffer.host.start + buffer.span.start
+        return 0
 
     def begin_block(self, index: tuple[int, ...], order: Order) -> None:
         self._blocks.append(index)
@@ -110,7 +119,9 @@ class GlobalMemory:
         self._refuse_other_blocks(buffer, cells, buffer.writers[cells] * changes, "overwrites")
         if buffer.shadow is None:
             size = buffer.writers.size
-            buffer.shadow = Shadow(self._order, self._listing, size, buffer.place, Stream.FENCED_GLOBAL, False)
+            buffer.shadow = Shadow(
+                self._order, self._listing, size, buffer.place, fenced=Stream.FENCED_GLOBAL, keeps_reads=False
+            )
         buffer.shadow.write(cells, access, changes)
         buffer.writers[cells] = (len(self._blocks) - 1) << AGENT_SHIFT | int(access.stamps[0, 0]) % 2**AGENT_SHIFT
 

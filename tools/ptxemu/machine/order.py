@@ -26,9 +26,11 @@ class Stream(IntEnum):
     TMEM_STORE = 6
     BULK_READ = 7
     BULK_WRITE = 8
-    COPY = 9
+    HANDED_LOAD = 9  # no accesses either: how much of TMEM_LOAD a tcgen05.fence::before_thread_sync has followed
+    HANDED_STORE = 10
 
 
+_HANDED = {Stream.TMEM_LOAD: Stream.HANDED_LOAD, Stream.TMEM_STORE: Stream.HANDED_STORE}
 _HOW_TO_WAIT = {
     Stream.THREADS: "no barrier lies between them",
     Stream.WGMMA: "no wgmma.wait_group (and then, between warps, a barrier) has shown it complete",
@@ -37,7 +39,6 @@ _HOW_TO_WAIT = {
     Stream.TMEM_STORE: "no tcgen05.wait::st (and then, between warps, a barrier) has shown it complete",
     Stream.BULK_READ: "no cp.async.bulk.wait_group (and then, between warps, a barrier) has shown it complete",
     Stream.BULK_WRITE: "no cp.async.bulk.wait_group without .read has shown it complete",
-    Stream.COPY: "no cp.async.wait_group (and then, between warps, a barrier) has shown it complete",
 }
 
 
@@ -62,10 +63,14 @@ class Order:
         self.latest = np.zeros(self.agents, np.int64)  # the stamp of each agent's last access
         self.clock = np.zeros((warps, self.agents), np.int64)
         np.fill_diagonal(self.clock, 1)
+        self.tensor_clock = np.zeros_like(self.clock)  # the part of `clock` that has come through tcgen05's two fences
         self._mbarriers: dict[int, int] = {}
 
     def agent(self, stream: Stream, warp: int) -> int:
         return stream * self.warps + warp
+
+    def agents_of(self, stream: Stream) -> slice:
+        return slice(stream * self.warps, (stream + 1) * self.warps)
 
     def mbarrier_agent(self, address: int) -> int:
         number = self._mbarriers.setdefault(address, len(self._mbarriers))
@@ -95,9 +100,18 @@ class Order:
         self.clock[warps] = np.maximum(self.clock[warps], known)
 
     def fence(self, warps: np.ndarray, fenced: Stream) -> None:
-        first = self.agent(fenced, 0)
-        self.clock[warps, first : first + self.warps] = self.clock[warps, : self.warps]
+        self.clock[warps, self.agents_of(fenced)] = self.clock[warps, self.agents_of(Stream.THREADS)]
         self._tick(warps)
+
+    def fence_before_sync(self, warps: np.ndarray) -> None:
+        for stream, handed in _HANDED.items():
+            self.clock[warps, self.agents_of(handed)] = self.clock[warps, self.agents_of(stream)]
+
+    def fence_after_sync(self, warps: np.ndarray) -> None:
+        """An MMA needs no fence before the synchronisation: its commit is one."""
+        for stream, handed in (_HANDED | {Stream.MMA: Stream.MMA}).items():
+            seen = warps, self.agents_of(stream)
+            self.tensor_clock[seen] = np.maximum(self.tensor_clock[seen], self.clock[warps, self.agents_of(handed)])
 
     def _tick(self, warps: np.ndarray) -> None:
         self.now[warps] += 1
@@ -113,6 +127,7 @@ class Order:
         """Lets the warp know all but the newest of its closed groups complete, and gives the last known time."""
         agent = self.agent(stream, warp)
         self.clock[warp, agent] = max(self.clock[warp, agent], self.now[agent] - 1 - left_pending)
+        self.tensor_clock[warp, agent] = self.clock[warp, agent]
         return int(self.clock[warp, agent])
 
     def explain(self, stamp: int) -> tuple[int, str, str]:

@@ -1,7 +1,7 @@
 """A kernel's parameter space, and the tensor maps in it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from ptxemu.errors import Hazard
 
@@ -37,13 +37,27 @@ class TensorMap:
                 raise Hazard(f"the driver would refuse {self}: it needs that {rule}")
 
 
+@dataclass(frozen=True)
+class Pointer:
+    address: int
+
+
+Value = bytes | Pointer | TensorMap  # addresses in these are the host's
+
+
 def parameter_address(position: int) -> int:
     return _BASE + position * _SLOT
 
 
 class Parameters:
-    def __init__(self, values: Sequence[bytes | TensorMap]) -> None:
-        self._values = {parameter_address(position): value for position, value in enumerate(values)}
+    def __init__(self, values: Sequence[Value], relocate: Callable[[int], int]) -> None:
+        self._values: dict[int, bytes | TensorMap] = {}
+        for position, value in enumerate(values):
+            if isinstance(value, Pointer):
+                value = relocate(value.address).to_bytes(8, "little")
+            elif isinstance(value, TensorMap):
+                value = replace(value, address=relocate(value.address))
+            self._values[parameter_address(position)] = value
 
     def load(self, address: int, size: int) -> bytes:
         offset = address % _SLOT

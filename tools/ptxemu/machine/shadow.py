@@ -8,9 +8,16 @@ from ptxemu.errors import Hazard
 from ptxemu.machine.order import TIME_SHIFT, Access, Order, Stream, agent_of
 from ptxemu.parse import Instruction
 
+_NO_PROXY_FENCE = "no fence.proxy.async follows that write"
+_NO_TENSOR_FENCE = "a tcgen05.fence is missing before or after the synchronisation between them"
+
 
 class Shadow:
-    """`cells` is always two-dimensional, and broadcasts against the columns of an `Access`."""
+    """`cells` is always two-dimensional, and broadcasts against the columns of an `Access`.
+
+    `place` names a cell. The async proxy sees ordinary stores through the stream `fenced`. With `tensor_fences`, only
+    what has come through tcgen05's fences counts as known.
+    """
 
     def __init__(
         self,
@@ -18,10 +25,14 @@ class Shadow:
         listing: Sequence[Instruction],
         size: int,
         place: Callable[[int], str],
+        *,
         fenced: Stream = Stream.THREADS,
+        tensor_fences: bool = False,
         keeps_reads: bool = True,
     ) -> None:
         self._order, self._listing, self._place = order, listing, place
+        self._clock = order.tensor_clock if tensor_fences else order.clock
+        self._no_fence = _NO_TENSOR_FENCE if tensor_fences else _NO_PROXY_FENCE
         self.writes = np.zeros(size, np.int64)
         self._reads = np.zeros((order.warps * len(Stream), size), np.int64) if keeps_reads else None
         self._last_read = np.zeros(order.agents, np.int64)
@@ -31,7 +42,8 @@ class Shadow:
     def read(self, cells: np.ndarray, access: Access) -> bool:
         """Records a read, and says whether all that it read had been written."""
         written = self.writes[cells]
-        self._follow_writes(cells, written, access, "reads")
+        agents = self._seen_by_proxy[agent_of(written)] if access.async_proxy else agent_of(written)
+        self._follow(cells, written, agents, access, "reads {}, written")
         if self._reads is not None:
             self._reads[access.agents, cells] = access.stamps
             self._last_read[access.agents] = access.stamps
@@ -42,50 +54,23 @@ class Shadow:
 
         No proxy fence is asked for: Triton itself lets TMA overwrite ordinary stores after no more than a barrier.
         """
-        written, access = self.writes[cells], access._replace(async_proxy=False)
-        self._follow_writes(cells, written if may_clash is None else written * may_clash, access, "overwrites")
-        self._follow_reads(cells, access)
+        written = self.writes[cells] if may_clash is None else self.writes[cells] * may_clash
+        self._follow(cells, written, agent_of(written), access, "overwrites {}, written")
+        if self._reads is not None:
+            known_to_all = self._clock[access.warps.min() : access.warps.max() + 1].min(axis=0)
+            for agent in np.flatnonzero(self._last_read >> TIME_SHIFT > known_to_all):
+                self._follow(cells, self._reads[agent][cells], agent, access, "overwrites {}, read")
         self.writes[cells] = access.stamps
 
-    def _follow_writes(self, cells: np.ndarray, written: np.ndarray, access: Access, verb: str) -> None:
-        clock = self._order.clock
-        agents, times = agent_of(written), written >> TIME_SHIFT
-        seen_as = self._seen_by_proxy[agents] if access.async_proxy else agents
-        unknown = times > clock.take(access.warps * clock.shape[1] + seen_as)
-        if not unknown.any():
+    def _follow(self, cells: np.ndarray, earlier: np.ndarray, agents: np.ndarray, access: Access, what: str) -> None:
+        """Raises unless the access comes after these earlier ones."""
+        times = earlier >> TIME_SHIFT
+        unfenced = times > self._clock.take(access.warps * self._order.agents + agents)
+        if not unfenced.any():
             return
-        unordered = times > clock[access.warps, agents]
-        if unordered.any():
-            raise self._race(unordered, cells, written, access, verb, "written")
-        why = "no fence.proxy.async follows that write"
-        raise self._race(unknown, cells, written, access, verb, "written", why)
-
-    def _follow_reads(self, cells: np.ndarray, access: Access) -> None:
-        if self._reads is None:
-            return
-        clock = self._order.clock
-        known_to_all = clock[access.warps.min() : access.warps.max() + 1].min(axis=0)
-        for agent in np.flatnonzero(self._last_read >> TIME_SHIFT > known_to_all):
-            read = self._reads[agent][cells]
-            unordered = read >> TIME_SHIFT > clock[:, agent][access.warps]
-            if unordered.any():
-                raise self._race(unordered, cells, read, access, "overwrites", "read")
-
-    def _race(
-        self,
-        found: np.ndarray,
-        cells: np.ndarray,
-        stamps: np.ndarray,
-        access: Access,
-        verb: str,
-        earlier_verb: str,
-        why: str = "",
-    ) -> Hazard:
-        cell, stamp, warp = (
-            int(np.broadcast_to(each, found.shape)[found][0]) for each in (cells, stamps, access.warps)
-        )
+        unordered = times > self._order.clock[access.warps, agent_of(earlier)]
+        found = unordered if unordered.any() else unfenced
+        cell, stamp, warp = (int(np.broadcast_to(x, found.shape)[found][0]) for x in (cells, earlier, access.warps))
         pc, who, how_to_wait = self._order.explain(stamp)
-        return Hazard(
-            f"warp {warp} {verb} {self._place(cell)}, {earlier_verb} by {who} at {self._listing[pc]}: "
-            f"{why or how_to_wait}"
-        )
+        why = how_to_wait if unordered.any() else self._no_fence
+        raise Hazard(f"warp {warp} {what.format(self._place(cell))} by {who} at {self._listing[pc]}: {why}")

@@ -29,11 +29,9 @@ class SharedMemory:
     """Hazards are tracked in cells of `grain` bytes, the size of the kernel's narrowest access."""
 
     def __init__(self, size: int, grain: int, order: Order, listing: Sequence[Instruction]) -> None:
-        if size > LIMIT:
-            raise Hazard(f"the kernel asks for {size} bytes of shared memory, and a block can have {LIMIT}")
         self._end, self._grain = BASE + size, grain
         self.bytes = np.full(-(-self._end // CHUNK) * CHUNK, 0xFF, np.uint8)
-        self.shadow = Shadow(order, listing, self.bytes.size // grain, self._place, Stream.FENCED_SHARED)
+        self.shadow = Shadow(order, listing, self.bytes.size // grain, self._place, fenced=Stream.FENCED_SHARED)
 
     def _place(self, cell: int) -> str:
         return f"byte {cell * self._grain - BASE} of shared memory"

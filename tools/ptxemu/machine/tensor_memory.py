@@ -22,7 +22,9 @@ def _place(cell: int) -> str:
 class TensorMemory:
     def __init__(self, order: Order, listing: Sequence[Instruction]) -> None:
         self.words = np.full((LANES, COLUMNS), 0xFFFFFFFF, np.uint32)
-        self.shadow = Shadow(order, listing, _BANDS * COLUMNS, _place)
+        # The ISA asks for fences around each hand-over, but Triton emits none. A kernel that has any must have all.
+        fences = any(instruction.opcode.startswith("tcgen05.fence") for instruction in listing)
+        self.shadow = Shadow(order, listing, _BANDS * COLUMNS, _place, tensor_fences=fences)
         self.allocations: dict[int, tuple[int, Instruction]] = {}
         self.may_allocate = True
         self._allocated = np.zeros(COLUMNS, bool)
