@@ -93,11 +93,34 @@ def test_inputs_that_tma_cannot_address(member, device):
         torch.testing.assert_close(results(lambda y: call(member, y, backend="native"), views), wanted)
 
 
+@given(st.integers(1, 1500), st.integers(0, 2000), st.sampled_from([0, 128, 131, 136, 384]))
+def test_a_ragged_descriptor_holds_the_same_values_in_memory_that_tma_may_probe(tokens, start, stride):
+    """Neither the emulator nor Hopper would show the fault that Blackwell is known to give without that room."""
+    from gatedscan.native import descriptors
+
+    x = (
+        torch.randn(start + tokens * max(stride, 128))
+        .bfloat16()
+        .as_strided((1, tokens, 1, 128), (0, stride, 0, 1), start)
+    )
+    base = descriptors.tokens(x, 128, stride).base
+    assert torch.equal(base, x[0, :, 0])
+    assert base.untyped_storage().nbytes() - 2 * base.storage_offset() >= 256 << 10
+
+
+def test_large_aligned_views_are_not_copied():
+    from gatedscan.native import descriptors
+
+    x = torch.zeros(1, 1024, 3, 128, dtype=torch.bfloat16)[:, :, 1:2]
+    assert descriptors.tokens(x, 128, 384).base.data_ptr() == x.data_ptr()
+
+
 @full
 @pytest.mark.parametrize("offsets", [[0, 90, 40, 150], [-5, 10, 400, 2**31 - 1], [150, 100, 50, 0]])
 @pytest.mark.parametrize("member", IN_CI)
-def test_offsets_that_make_no_sense_touch_no_memory_but_ours(member, offsets):
+def test_offsets_that_make_no_sense_touch_no_memory_but_ours(member, offsets, monkeypatch):
     """The emulator fails on any stray access."""
+    monkeypatch.setattr("gatedscan.native.descriptors._PROBED", 0)  # Spare room would hide one.
     options = {"backend": "native", "cu_seqlens": torch.tensor(offsets)}
     with emulated() as session:
         results(lambda x: call(member, x, **options), three_chunks(member, 64, N=3))

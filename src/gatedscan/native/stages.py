@@ -19,19 +19,20 @@ class Stages(portable.Stages):
 
     def reverse_scan(self, launch: Launcher, **tensors: Any) -> None:
         x, named, block = launch.x, launch.named, self.scan_block
-        keys = named["K"]
+        keys, d_r = named["K"], tensors["dR"]
         tensors.update(
             Q=descriptors.tokens(named["Q"], keys, named["Q_stride"]),
             E=descriptors.tokens(named["E"], keys),
             Kd=descriptors.tokens(named["Kd"], keys, named["Kd_stride"]),
             d_output=descriptors.tokens(named["d_output"], block),
-            dR=descriptors.tokens(tensors["dR"], block),
+            dR=descriptors.tokens(d_r, block),
             d_states=descriptors.matrices(tensors["d_states"], block),
             pairs=descriptors.matrices(named["pairs"], named["C"]),
             fade=descriptors.vectors(named["fade"]),
         )
         programs = named["N"] * named["HV"] * named["V"] // block
         _run(launch, native_reverse_scan, programs, block // 16, _scan_rows(x), BV=block, **tensors)
+        descriptors.deliver(tensors["dR"], d_r)
 
     def gradients(self, launch: Launcher, **tensors: Any) -> None:
         x, named = launch.x, launch.named
@@ -46,14 +47,16 @@ class Stages(portable.Stages):
             d_states=descriptors.matrices(tensors["d_states"], values),
             lost=tensors["states"],
             d_lost=tensors["d_states"],
-            dq=descriptors.tokens(tensors["dq"], keys),
-            dk=descriptors.tokens(tensors["dk"], keys),
         )
+        sent = {"dq": tensors["dq"], "dk": tensors["dk"]}
         if x.w is not None:
-            tensors.update(b=descriptors.tokens(named["b"], keys), db=descriptors.tokens(tensors["db"], keys))
+            tensors["b"], sent["db"] = descriptors.tokens(named["b"], keys), tensors["db"]
+        tensors.update({name: descriptors.tokens(result, keys) for name, result in sent.items()})
         kernel = native_channel_gradients if x.decays_by_channel else native_gradients
         programs = min(places, plan.gpu(x.q.device).multiprocessors)
         _run(launch, kernel, programs, 8, _chunk_rows(x), places=places, **tensors)
+        for name, result in sent.items():
+            descriptors.deliver(tensors[name], result)
 
 
 def _run(launch: Launcher, kernel: Any, programs: int, warps: int, rows: list[Any], **arguments: Any) -> None:

@@ -1,5 +1,6 @@
 """Checks and times every member, and gathers what we need to know of the machine."""
 
+import importlib.metadata
 import os
 import platform
 from collections.abc import Callable
@@ -10,7 +11,6 @@ import torch
 
 from gatedscan.selftest import process
 from gatedscan.selftest.case import MEMBERS, Case
-from kernelvet import __version__
 
 FORMAT = 1
 _SHAPES = ((128, 128), (128, 64), (64, 64))  # V, and the scan's share of it
@@ -71,5 +71,12 @@ def _machine(device: str) -> dict[str, Any]:
         "torch": str(torch.__version__),
         "triton": triton.__version__,
         "python": platform.python_version(),
-        "gatedscan": __version__,
+        "gatedscan": _version(),
     }
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("kernelvet")  # the distribution that holds both packages
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
