@@ -70,6 +70,42 @@ def test_a_scan_that_the_compiler_leaves_without_a_wait_fails(device):
     )
 
 
+def gluon_product(waits):
+    return candidate(
+        f"y = torch.empty_like(x)\nproduct[(1,)](x, y, {waits})\nreturn y",
+        top="""
+        from triton.experimental import gluon
+        from triton.experimental.gluon import language as gl
+        from triton.experimental.gluon.language.nvidia import blackwell, hopper
+
+        @gluon.jit
+        def product(x_ptr, y_ptr, WAITS: gl.constexpr):
+            layout: gl.constexpr = gl.BlockedLayout([1, 64], [32, 1], [4, 1], [0, 1])
+            rows = gl.arange(0, 128, gl.SliceLayout(1, layout))
+            at = rows[:, None] * 64 + gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]
+            tile = gl.allocate_shared_memory(gl.float16, [128, 64], gl.NVMMASharedLayout(128, 16, 2))
+            done = gl.allocate_shared_memory(gl.int64, [1], hopper.mbarrier.MBarrierLayout())
+            total = blackwell.allocate_tensor_memory(gl.float32, [128, 64], blackwell.TensorMemoryLayout((128, 64), 1))
+            hopper.mbarrier.init(done, count=1)
+            tile.store(gl.load(x_ptr + at))
+            hopper.fence_async_shared()
+            blackwell.tcgen05_mma(tile, tile.slice(0, 64), total, use_acc=False)
+            blackwell.tcgen05_commit(done)
+            if WAITS:
+                hopper.mbarrier.wait(done, 0)
+            gl.store(y_ptr + at, total.load(layout).to(gl.float16))
+        """,
+    )
+
+
+@pytest.mark.parametrize(("waits", "verdict", "status"), [(True, "inconclusive", "pass"), (False, "fragile", "fail")])
+def test_a_gluon_kernel_is_read_though_a_cpu_cannot_run_it(waits, verdict, status):
+    reference = task("x @ x[:64]", "torch.randn(128, 64).half()", "")
+    report = check(reference, gluon_product(waits), gates="CMP-01,RES-02", arch="sm_100")
+    assert (report.verdict, report.gates["RES-02"].status) == (verdict, status)
+    assert all("mma-wait" in finding.message for finding in report.findings)
+
+
 ALLOCATOR = r"""
 template <bool frees> __device__ void allocate() {
 #if __CUDA_ARCH__ >= 1000

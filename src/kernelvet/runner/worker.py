@@ -201,6 +201,9 @@ class _Worker:
             with self.channel.compiling():
                 rows = triton_resources(self.kernels.launched.values(), self.arch)
                 reply["resources"] = rows + extension_resources(self.kernels.libraries)
+        elif request["inspect"] and self.interpreter and self.interpreter.only_compiled:
+            with self.channel.compiling():
+                reply["resources"] = triton_resources(self.interpreter.only_compiled, self.arch)
         if self.interpreter:
             reply["work"] = int(self.interpreter.work)
             reply["strays"] += [stray.describe() for stray in self.interpreter.stray]

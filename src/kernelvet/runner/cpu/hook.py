@@ -27,6 +27,7 @@ from kernelvet.runner.signals import CannotJudge, DeviceFault
 _POINTERS_ONLY = 80  # below sm_90, Triton rewrites tensor descriptors as pointers
 _MAX_TENSOR_MEMORY = 512
 _MAX_THREADS = 1024
+_TCGEN05 = (100, 103)
 
 
 def _context(backend: Any) -> Any:
@@ -128,6 +129,9 @@ class _Driver:
 
     def compile(self, src: Any, target: Any = None, options: dict[str, Any] | None = None, **_: Any) -> "Kernel":
         if type(src) is not ASTSource:
+            if self.state.compile and self.target.arch in _TCGEN05:
+                with contextlib.suppress(Exception), self.compiling():
+                    self.state.only_compiled.append(compile_for_gpu(src, self.target, options))
             with self.own_faults():
                 raise cannot_run("a kernel written in Gluon or given as IR")
         backend = make_backend(self.target)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from kernelvet.runner.signals import CannotJudge
 
@@ -40,6 +41,7 @@ class Interpreter:
         self.work = 0
         self.stray: list[Stray] = []
         self.gave_up: str | None = None
+        self.only_compiled: list[Any] = []  # kernels that cannot be interpreted, but can be read
 
     def record(self, stray: Stray) -> None:
         for index, seen in enumerate(self.stray):
