@@ -235,7 +235,7 @@ def _store_by_hand(x, TEXT: gl.constexpr):
         ("st.global.b32 [$2], $1;", "two threads store different values to element 0 of x|no barrier"),
         ("st.global.b32 [$2+2], 0;", "global address 0x[0-9a-f]+ is not a multiple of 4"),
         ("st.shared.b32 [global_smem], $1;", "two threads store different values to byte 0"),
-        ("st.shared.b32 [global_smem], 0;", r"the mbarrier was overwritten at .*st\.shared"),
+        ("st.shared.b32 [global_smem], 0; bar.sync 0;", r"the mbarrier was overwritten at .*st\.shared"),
         ("mbarrier.init.shared::cta.b64 [global_smem], 1;", "never invalidated"),
         ("mbarrier.arrive.shared::cta.b64 _, [global_smem];", "arrivals are too many"),
         ("bar.sync 1, 160;", r"deadlock: warps \[0, 1, 2, 3\] wait here"),

@@ -62,7 +62,9 @@ class Shadow:
                 self._follow(cells, self._reads[agent][cells], agent, access, "overwrites {}, read")
         self.writes[cells] = access.stamps
 
-    def _follow(self, cells: np.ndarray, earlier: np.ndarray, agents: np.ndarray, access: Access, what: str) -> None:
+    def _follow(
+        self, cells: np.ndarray, earlier: np.ndarray, agents: np.ndarray | np.integer, access: Access, what: str
+    ) -> None:
         """Raises unless the access comes after these earlier ones."""
         times = earlier >> TIME_SHIFT
         unfenced = times > self._clock.take(access.warps * self._order.agents + agents)
