@@ -114,8 +114,7 @@ def finished(folder):
     return list(store.rows(folder)) if (folder / store.RESULTS).exists() else []
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.full)])
 def test_a_killed_audit_resumes_and_leaves_nothing_behind(tmp_path, number):
     (temporary := tmp_path / "tmp").mkdir()
     command = ["-m", stand_in.NAME, out := tmp_path / "out", 60, 0.2]
@@ -140,7 +139,6 @@ def pairs(folder, **candidates):
     return folder
 
 
-@pytest.mark.full
 def test_no_runner_outlives_kill_9_and_a_second_audit_is_refused(tmp_path):
     (temporary := tmp_path / "tmp").mkdir()
     source = pairs(tmp_path / "pairs", a="open('here', 'w')\nclass ModelNew: pass\nwhile True: pass")
@@ -154,7 +152,6 @@ def test_no_runner_outlives_kill_9_and_a_second_audit_is_refused(tmp_path):
     assert lines(tmp_path / "out") == []
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_command_gives_a_plain_checks_results(tmp_path, device):
     names = ("correct", "plausible")

@@ -38,8 +38,9 @@ def replay(capfd, monkeypatch, tmp_path):
 
 # Importing torch is most of a script's time, so one interpreter that has done so forks for each.
 _SERVER = """
-import os, runpy, sys, torch, torch._dynamo, triton.runtime.interpreter
+import gc, os, runpy, sys, torch, torch._dynamo, triton.runtime.interpreter
 sys.modules["kernelvet"] = sys.modules["safetensors"] = None
+gc.freeze()  # Else each child walks all their objects as it ends.
 for line in sys.stdin:
     log, *sys.argv[:] = line.rstrip("\\n").split("\\t")
     if not os.fork():

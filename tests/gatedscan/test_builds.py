@@ -30,8 +30,18 @@ def build(member, arch, monkeypatch, crowded=True, **sizes):
         assert not [violation for kernel in built for violation in lint(kernel.asm["ptx"], kernel.metadata.shared)]
 
 
-@pytest.mark.parametrize("arch", [80, 90, 100])
-@pytest.mark.parametrize("member", MEMBERS)
+# `make test` builds each member for one GPU, so that each GPU gets a member with the delta rule and one without.
+QUICK = {"linear_attn": 80, "simple_gla": 100, "gla": 90, "gated_delta_rule": 100, "kda": 80, "gdn2": 90}
+
+
+@pytest.mark.parametrize(
+    ("member", "arch"),
+    [
+        pytest.param(member, arch, marks=[pytest.mark.full] * (arch != QUICK[member]))
+        for member in MEMBERS
+        for arch in (80, 90, 100)
+    ],
+)
 def test_every_member_compiles(member, arch, monkeypatch):
     build(member, arch, monkeypatch, K=128, V=128)
 
