@@ -12,6 +12,7 @@ from torch import Tensor
 
 MEMBERS = ("linear_attn", "simple_gla", "gla", "gated_delta_rule", "kda", "gdn2")
 PEERS = {"fla": "fla-core", "flash_qla": "flash-qla"}
+BACKEND = os.environ.get("BACKEND", "auto")  # ours
 Tensors = dict[str, Tensor]
 
 os.environ.setdefault("FLA_FLASH_QLA", "0")  # Or fla would hand its work to the other peer.
@@ -25,12 +26,14 @@ def installed(member: str) -> list[str]:
 
 def setting() -> dict[str, str]:
     packages = ["torch", "triton", *(PEERS[peer] for peer in installed("gated_delta_rule")[1:])]
-    return {"gpu": torch.cuda.get_device_name(), **{name: importlib.metadata.version(name) for name in packages}}
+    versions = {name: importlib.metadata.version(name) for name in packages}
+    return {"gpu": torch.cuda.get_device_name(), "backend": BACKEND, **versions}
 
 
 def operator(library: str, member: str) -> Callable[..., Tensor]:
     function = getattr(importlib.import_module(f"fla.ops.{member}" if library == "fla" else library), f"chunk_{member}")
-    options = {"normalize": False} if member == "linear_attn" else {}
+    options: dict[str, object] = {"normalize": False} if member == "linear_attn" else {}
+    options |= {"backend": BACKEND} if library == "gatedscan" else {}
     return lambda **inputs: function(**inputs, **options)[0]
 
 

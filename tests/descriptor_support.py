@@ -1,7 +1,7 @@
-"""Finds wgmma instructions whose shared-memory descriptors ptxas built from garbage.
+"""Finds wgmma and tcgen05 instructions whose shared-memory descriptors ptxas built from garbage.
 
 ptxas 12.8 can fold descriptor arithmetic into a register that it never writes. This follows the first thread's integer
-registers through sm_90 machine code, taking each loop twice. A sound descriptor comes out as a known number.
+registers through the machine code, taking each loop twice. A sound descriptor comes out as a known number.
 """
 
 import re
@@ -43,7 +43,7 @@ def _lop3(a, b, c, table):
 
 _MULTIPLY_ADDS = ("IMAD", "IMAD.MOV", "IMAD.MOV.U32", "IMAD.U32", "IMAD.SHL.U32", "IMAD.IADD")
 _RULES = {
-    **dict.fromkeys(("MOV", "R2UR", "S2R", "S2UR"), lambda a: a),
+    **dict.fromkeys(("MOV", "MOV.SPILL", "R2UR", "R2UR.FILL", "S2R", "S2UR"), lambda a: a),
     **dict.fromkeys(_MULTIPLY_ADDS, lambda a, b, c: a * b + c),
     **dict.fromkeys(("IADD3", "VIADD"), lambda *terms: sum(terms)),
     "IADD3.X": lambda a, b, c, *carries: a + b + c,  # The low word of a descriptor never carries.
@@ -57,6 +57,15 @@ _RULES = {
     "SHFL.IDX": lambda a, *_: a,
     "SEL": lambda a, b, _: a,  # It picks a pipeline stage, and any stage will do.
 }
+
+
+def _descriptor_registers(op, operands):
+    """Two for each operand that is in shared memory."""
+    found = {i: _REGISTER.search(text)[0] for i, text in enumerate(operands) if text.startswith("gdesc")}
+    if op.startswith("TCHMMA"):
+        return [name for first in found.values() for name in _following(first, 2)]
+    ((index, first),) = found.items()
+    return _following(first, 4)[0 if index == 1 else 2 :]
 
 
 def bad_descriptors(sass):
@@ -76,10 +85,8 @@ def bad_descriptors(sass):
 
     for address, op, operands in _instructions(sass):
         op = op[1:] if op.startswith("U") else op
-        if op.startswith("HGMMA"):
-            index = next(i for i, text in enumerate(operands) if text.startswith("gdesc"))
-            words = [known.get(name) for name in _following(_REGISTER.search(operands[index])[0], 4)]
-            words = words if index == 1 else words[2:]  # A left operand in registers has no descriptor.
+        if op.startswith(("HGMMA", "TCHMMA")):
+            words = [known.get(name) for name in _descriptor_registers(op, operands)]
             if None in words or not all(high >> 30 and 0 < high & 0x3FFFFFFF <= 0x3FFF for high in words[1::2]):
                 bad.add(address)
             continue
@@ -90,7 +97,7 @@ def bad_descriptors(sass):
                 target, source = (offset + 4 * i, name) if op.startswith("STL") else (name, offset + 4 * i)
                 known[target] = known.get(source)
             continue
-        target, *sources = operands[1:] if op.startswith(("SHFL", "LOP3")) and "P" in operands[0] else operands
+        target, *sources = operands[1:] if op.startswith(("SHFL", "LOP3", "R2UR")) and "P" in operands[0] else operands
         if not _REGISTER.fullmatch(target):
             continue
         while sources and re.fullmatch(r"U?P\w", sources[0]):

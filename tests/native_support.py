@@ -38,7 +38,7 @@ def emulated(arch=100, multiprocessors=2, **options):
 
 @contextlib.contextmanager
 def by_default(backend):
-    """What `backend="auto"` stands for. A backward pass must run, and every one with tokens must use it."""
+    """What `backend="auto"` stands for. It is an error if the native backward is asked for and never runs."""
     choices = []
 
     def choose(x, settings, d_final):
@@ -48,7 +48,7 @@ def by_default(backend):
 
     with mock.patch.object(dispatch, "_wants_native", choose):
         yield
-    assert choices
+    assert choices or backend == "portable"
 
 
 # A program in place of the self-test's own, whose GPU is the emulator. Times are taken with a clock that counts calls.

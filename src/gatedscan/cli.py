@@ -41,14 +41,14 @@ def selftest(
     found = report.gather(_DEVICE, time_limit, _show)
     out.write_text(json.dumps(found, indent=1) + "\n")
     print(f"{'Passed' if found['passed'] else 'FAILED'} on {found['machine']['gpu']}.")
-    print(f"Please attach {out} to an issue. It holds these results, the GPU's model and library versions.")
+    print(f"Please attach {out} to an issue. It holds these results, the GPU's model, and the versions in use.")
     raise typer.Exit(0 if found["passed"] else _FAILED)
 
 
 def _show(row: dict[str, Any]) -> None:
     if row["fault"]:
         outcome = f"FAILED: {row['fault']}"
-    elif "errors" in row:
+    elif "native_ms" not in row:
         outcome = f"ok, worst error {max(row['errors'].values()):.1e}"
     else:
         outcome = f"backward in {row['native_ms']:.2f} ms; portable {row['portable_ms']:.2f} ms"

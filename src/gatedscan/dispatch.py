@@ -1,6 +1,6 @@
 """Chooses between the portable and the native backward pass. The forward pass is always the portable one."""
 
-import functools
+import threading
 import warnings
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from gatedscan.selftest.case import Case
 
 _last: str | None = None
+_matched: dict["Case", bool] = {}
+_trying = threading.Lock()
 
 
 def last_backend() -> str | None:
@@ -55,9 +57,19 @@ def _wants_native(x: Inputs, settings: Settings, d_final: Tensor | None) -> bool
 
     if settings.backend != "auto":
         return settings.backend == "native"
-    if not _on_blackwell(x) or plan.refusal(x, settings):
+    if _interpreted() or plan.refusal(x, settings):
         return False
+    if not _on_blackwell(x):
+        return True
     return _matches_portable(Case.like(x, settings, d_final is not None, plan.scan_block(x, settings)))
+
+
+def _interpreted() -> bool:
+    """An interpreter in the place of Triton's driver runs the portable kernels, but no Gluon."""
+    import triton
+    from triton.backends.driver import GPUDriver
+
+    return triton.knobs.runtime.interpret or not isinstance(triton.runtime.driver.active, GPUDriver)
 
 
 def _on_blackwell(x: Inputs) -> bool:
@@ -66,14 +78,17 @@ def _on_blackwell(x: Inputs) -> bool:
     return plan.gpu(x.q.device).tensor_memory
 
 
-@functools.cache
 def _matches_portable(case: "Case") -> bool:
     from gatedscan.selftest import process
 
-    if fault := process.run("compare", [case])[0]["fault"]:
-        warnings.warn(
-            f"gatedscan's native backward failed its self-test ({fault}), so the portable one runs. "
-            "Please send us the report of `gatedscan selftest`.",
-            stacklevel=1,
-        )
-    return not fault
+    with _trying:
+        if case not in _matched:
+            fault = process.run("compare", case)["fault"]
+            _matched[case] = not fault
+            if fault:
+                warnings.warn(
+                    f"gatedscan uses its portable backward, as the native one's self-test did not pass: {fault}. "
+                    "Please send us the report of `gatedscan selftest`.",
+                    stacklevel=1,
+                )
+        return _matched[case]

@@ -1,4 +1,4 @@
-"""A test that takes `device` runs three times: in PyTorch, with the Triton kernels interpreted, and on a GPU.
+"""A test that takes `device` runs three times: in PyTorch, with the portable kernels interpreted, and on a GPU.
 
 `native_support.with_native` adds the native backward, on a GPU and emulated.
 """
@@ -25,8 +25,7 @@ def device(request):
             stack.enter_context(emulated())
         elif request.param == "native":
             _skip_unless_native_serves()
-        if request.param in ("native", "emulated"):
-            stack.enter_context(by_default("native"))
+        stack.enter_context(by_default("native" if request.param in ("native", "emulated") else "portable"))
         yield "cuda" if request.param in ("cuda", "native") else "cpu"
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -19,10 +21,8 @@ from gatedscan.selftest.case import Case
 
 
 @pytest.fixture(autouse=True)
-def forgetful():
-    dispatch._matches_portable.cache_clear()
-    yield
-    dispatch._matches_portable.cache_clear()
+def forgetful(monkeypatch):
+    monkeypatch.setattr(dispatch, "_matched", {})
 
 
 @contextlib.contextmanager
@@ -30,7 +30,12 @@ def gpu(arch):
     """No kernel runs, but the native ones are compiled and listed."""
     import ptxemu
 
-    with interpreted(arch), mock.patch.object(triton.JITFunction, "run"), ptxemu.compile_only(max(arch, 90)) as session:
+    with (
+        interpreted(arch),
+        mock.patch.object(dispatch, "_interpreted", lambda: False),
+        mock.patch.object(triton.JITFunction, "run"),
+        ptxemu.compile_only(max(arch, 90)) as session,
+    ):
         yield session
 
 
@@ -57,12 +62,26 @@ def test_every_function_takes_a_backend(member, form):
 
 @needs_gluon
 @pytest.mark.parametrize(
-    ("arch", "backend", "used"), [(90, "auto", "portable"), (90, "native", "native"), (100, "portable", "portable")]
+    ("arch", "backend", "used"),
+    [(90, "auto", "native"), (90, "portable", "portable"), (100, "native", "native"), (100, "portable", "portable")],
 )
 def test_the_backend_that_ran_can_be_asked_for(arch, backend, used):
     with gpu(arch) as session:
         assert backward(backend=backend) == used
     assert bool(session.kernels) == (used == "native")
+
+
+def test_an_interpreter_gets_the_portable_kernels():
+    with interpreted(90):
+        assert backward() == "portable"
+
+
+@pytest.mark.gpu
+@needs_gluon
+def test_a_hopper_gpu_gets_the_native_kernels():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    assert backward(make("linear_attn", B=2, H=2, device="cuda", **HEAD)) == "native"
 
 
 @needs_gluon
@@ -112,7 +131,7 @@ def test_a_batch_past_what_tma_can_index_is_refused():
 @needs_gluon
 def test_blackwell_is_native_once_each_build_has_matched_the_portable_kernels(monkeypatch):
     tried = []
-    monkeypatch.setattr(process, "run", lambda trial, cases: tried.extend(cases) or [{"fault": None}])
+    monkeypatch.setattr(process, "run", lambda trial, case: tried.append(case) or {"fault": None})
     with gpu(100):
         for length, values in ((3, 128), (100, 128), (3, 64)):
             assert backward(make("linear_attn", T=length, K=128, V=values)) == "native"
@@ -123,10 +142,10 @@ def test_blackwell_is_native_once_each_build_has_matched_the_portable_kernels(mo
 @pytest.mark.parametrize(
     ("code", "cause"),
     [
-        ("""print('result: {"fault": "dq is off by 1"}')""", "dq is off by 1"),
+        ("""print('gatedscan-trial: {"fault": "dq is off by 1"}')""", "dq is off by 1"),
         ("raise RuntimeError('CUDA error: illegal instruction\\nadvice')", "status 1: .*illegal instruction"),
         ("import os; os.abort()", "status -6"),
-        ("pass", "status 0"),
+        ("print('result: ok')", "status 0"),
     ],
 )
 def test_blackwell_falls_back_with_a_warning_if_the_self_test_fails(code, cause, monkeypatch):
@@ -136,10 +155,20 @@ def test_blackwell_falls_back_with_a_warning_if_the_self_test_fails(code, cause,
     assert len(warned) == 1 and not session.kernels
 
 
-def test_a_trial_that_hangs_is_ended_and_keeps_its_earlier_results(monkeypatch):
-    trial_ends(monkeypatch, """import time; print('result: {"fault": null}', flush=True); time.sleep(999)""")
-    found = process.run("compare", [Case("gla"), Case("kda")], time_limit=3)
-    assert found == [{"fault": None}, {"fault": "it did not end within 3 s"}]
+def test_a_trial_that_hangs_is_ended(monkeypatch):
+    trial_ends(monkeypatch, "import time; time.sleep(999)")
+    assert process.run("compare", Case("gla"), time_limit=0.2) == {"fault": "it did not end within 0.2 s"}
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_build_is_tried_once_whatever_the_threads_and_the_warning_filter(monkeypatch):
+    tried = []
+    monkeypatch.setattr(process, "run", lambda trial, case: tried.append(case) or time.sleep(0.1) or {"fault": "no"})
+    with ThreadPoolExecutor(4) as pool:
+        asked = [pool.submit(dispatch._matches_portable, Case("gla")) for _ in range(4)]
+    assert len(tried) == 1
+    assert [one.result() for one in asked if not one.exception()] == [False] * 3
+    assert sum(isinstance(one.exception(), UserWarning) for one in asked) == 1
 
 
 @needs_gluon

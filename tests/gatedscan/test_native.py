@@ -39,8 +39,8 @@ def three_chunks(member, V=128, **sizes):
 
 @pytest.mark.parametrize("member", [pytest.param(name, marks=() if name in IN_CI else full) for name in MEMBERS])
 def test_the_blackwell_code_gives_every_gradient(member, record_property):
-    """With a ragged tail and an initial state. One program takes all the chunks, so every buffer is used again."""
-    with emulated(100, multiprocessors=1) as session:
+    """With a ragged tail and an initial state. So few programs use every buffer again, and both sizes of scan."""
+    with emulated(100, multiprocessors=1 + MEMBERS.index(member) % 2) as session:
         found = errors(member, three_chunks(member), backend="native", **normalising(member))
     record_property("errors", found)
     assert max(found.values()) <= 5e-3, found

@@ -59,10 +59,11 @@ def test_for_blackwell(case, record_property):
         assert "UTCHMMA" in code and "UTMALDG" in code and not re.search(r"\bHMMA", code), kernel.name
         assert not re.search(r"\b(STL|LDL)\b", code), f"{kernel.name} spills"
         assert 0 < columns <= 512 and shared <= GPUS[100].shared_bytes, kernel.name
+        assert not bad_descriptors(code), f"{kernel.name} is miscompiled"
         assert not lint(kernel.asm["ptx"], shared), kernel.name
 
 
-@pytest.mark.parametrize("case", [case for case in variants() if not case.id.endswith("odd")])
+@pytest.mark.parametrize("case", list(variants()))
 def test_for_hopper(case):
     for kernel in build(case, 90):
         code = disassemble(kernel.asm["cubin"])

@@ -90,7 +90,7 @@ def memcheck(*arguments):
 @pytest.mark.parametrize("member", MEMBERS)
 def test_memcheck_finds_nothing(member):
     cases = [Case(member, 128, 128), Case(member, 64, 64)]
-    printed = memcheck("-m", "gatedscan.selftest.process", "compare", json.dumps(cases))
+    printed = memcheck("-m", "gatedscan.selftest.process", "compare", *map(json.dumps, cases))
     assert printed.count('"fault": null') == len(cases) and "ERROR SUMMARY: 0 errors" in printed, printed[:4000]
 
 

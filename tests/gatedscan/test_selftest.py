@@ -53,9 +53,9 @@ def test_bad_arguments_are_refused_before_any_work(arguments, cause, selftest, p
 
 @needs_gluon
 def test_a_member_that_fails_is_reported_and_the_others_are_still_timed(selftest, pretended_gpu, monkeypatch):
-    def run(trial, cases, time_limit):
+    def run(trial, case, time_limit):
         fine = {"errors": {"dq": 1e-3}} if trial == "check" else {"native_ms": 1, "portable_ms": 2}
-        return [{"fault": "it hung"} if case[:2] == ("kda", 64) else {"fault": None, **fine} for case in cases]
+        return {"fault": "it hung"} if case[:2] == ("kda", 64) else {"fault": None, **fine}
 
     monkeypatch.setattr(process, "run", run)
     ended, found = selftest(), written()
@@ -73,4 +73,5 @@ def test_the_whole_command_with_the_emulator_for_a_gpu(selftest, pretended_gpu, 
     ended, found = selftest(), written()
     assert ended.exit_code == 0 and found["passed"], ended.stdout
     assert set(found["checks"][0]["errors"]) == {"dq", "dk", "dv", "dg", "db", "dstate"}
+    assert 0 < found["checks"][0]["portable_errors"]["output"] < 5e-3
     assert (found["times"][0]["native_ms"], found["times"][0]["portable_ms"]) == (1, 2)

@@ -7,6 +7,7 @@ from gatedscan.call import Inputs, Settings, state_shape
 from gatedscan.portable import plan
 
 TRITON = "3.6"  # Gluon changes from release to release.
+_TORCH = "2.11"
 _MAX_TOKENS = 2**30  # of a ragged descriptor
 _MAX_CHUNKS = 2**21  # over all heads: TMA's coordinates are 32-bit, and a chunk has up to 576 of them in one table
 
@@ -15,10 +16,12 @@ def refusal(x: Inputs, settings: Settings) -> str | None:
     """What stands in the way, if anything does."""
     major, keys, values = plan.gpu(x.q.device).major, x.q.shape[3], x.v.shape[3]
     slots, heads = plan.matrices_shape(x, settings)[:2]
+    if torch.version.hip:
+        return "an NVIDIA GPU"
     if major not in (9, 10):
         return f"a GPU of compute capability 9 (Hopper) or 10 (Blackwell), not {major}"
     if not triton.__version__.startswith(f"{TRITON}."):
-        return f"Triton {TRITON}, not {triton.__version__}"
+        return f"Triton {TRITON}, not {triton.__version__}; torch {_TORCH} comes with it"
     if x.q.dtype != torch.bfloat16:
         return f"q, k and v in bfloat16, not {x.q.dtype}"
     if keys != 128 or values not in (64, 128):

@@ -1,4 +1,4 @@
-"""Runs trials in a process of their own, where a kernel that hangs or faults cannot take the caller down with it."""
+"""Runs a trial in a process of its own, where a kernel that hangs or faults cannot take the caller down with it."""
 
 import json
 import os
@@ -9,24 +9,24 @@ from typing import Any
 from gatedscan.selftest.case import Case
 
 TIME_LIMIT = 300.0  # seconds, compiling included
-_COMMAND = [sys.executable, "-m", "gatedscan.selftest.process"]
-_MARK = "result: "
+_COMMAND = [sys.executable or "python3", "-m", "gatedscan.selftest.process"]
+_MARK = "gatedscan-trial: "
 
 
-def run(trial: str, cases: list[Case], time_limit: float = TIME_LIMIT) -> list[dict[str, Any]]:
-    """A result for each case. Those that the process did not finish get what stopped it as their fault."""
-    command = [*_COMMAND, trial, json.dumps(cases)]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+def run(trial: str, case: Case, time_limit: float = TIME_LIMIT) -> dict[str, Any]:
+    """The trial's result. If its process does not get that far, what stopped it is the fault."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "PYTHONSAFEPATH": "1"}
+    command = [*_COMMAND, trial, json.dumps(case)]
     try:
         ended = subprocess.run(command, env=environment, capture_output=True, timeout=time_limit)
-        printed, fault = ended.stdout, f"its process ended with status {ended.returncode}{_last_error(ended.stderr)}"
-    except subprocess.TimeoutExpired as late:
-        printed, fault = late.stdout or b"", f"it did not end within {time_limit:g} s"
+    except subprocess.TimeoutExpired:
+        return {"fault": f"it did not end within {time_limit:g} s"}
     except OSError as error:
-        printed, fault = b"", f"its process did not start: {error}"
-    lines = printed.decode(errors="replace").split("\n")[:-1]
-    results = [json.loads(line.removeprefix(_MARK)) for line in lines if line.startswith(_MARK)]
-    return results + [{"fault": fault} for _ in cases[len(results) :]]
+        return {"fault": f"its process did not start: {error}"}
+    for line in ended.stdout.decode(errors="replace").splitlines():
+        if line.startswith(_MARK) and ended.returncode == 0:
+            return json.loads(line.removeprefix(_MARK))
+    return {"fault": f"its process ended with status {ended.returncode}{_last_error(ended.stderr)}"}
 
 
 def _last_error(printed: bytes) -> str:
@@ -42,8 +42,8 @@ def serve() -> None:
     from gatedscan.selftest import trials
 
     trial = {"compare": trials.compare, "check": trials.check, "time": trials.time}[sys.argv[1]]
-    for fields in json.loads(sys.argv[2]):
-        case = Case(*fields)
+    for fields in sys.argv[2:]:
+        case = Case(*json.loads(fields))
         if case.device.startswith("cuda:"):
             torch.cuda.set_device(case.device)
         print(f"\n{_MARK}{json.dumps(trial(case))}", flush=True)

@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import platform
+import subprocess
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -31,23 +32,19 @@ def gather(device: str, time_limit: float, show: Callable[[dict[str, Any]], None
     """`show` gets each row as it is ready. A member is timed only if it has passed."""
     from gatedscan.selftest import trials
 
-    def rows(trial: str, cases: list[Case]) -> list[dict[str, Any]]:
-        results = process.run(trial, cases, time_limit)
-        return [{"member": c.member, "V": c.values, "scan_block": c.scan_block, **r} for c, r in zip(cases, results)]
+    def rows(trial: str, cases: list[Case], processes: int) -> list[dict[str, Any]]:
+        found = []
+        with ThreadPoolExecutor(processes) as pool:
+            for case, result in zip(cases, pool.map(lambda case: process.run(trial, case, time_limit), cases)):
+                found.append({"member": case.member, "V": case.values, "scan_block": case.scan_block, **result})
+                show(found[-1])
+        return found
 
     cases = [Case(member, *shape, device) for member in MEMBERS for shape in _SHAPES]
-    checks = []
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_PROCESSES)) as pool:
-        for (row,) in pool.map(lambda case: rows("check", [case]), cases):
-            checks.append(row)
-            show(row)
-
+    checks = rows("check", cases, min(os.cpu_count() or 1, _MAX_PROCESSES))
     failed = {row["member"] for row in checks if row["fault"]}
     plain = Case("", device=device, state=None, cu_seqlens=None, d_final=False)
-    timed = [plain._replace(member=member) for member in MEMBERS if member not in failed]
-    times = rows("time", timed) if timed else []
-    for row in times:
-        show(row)
+    times = rows("time", [plain._replace(member=member) for member in MEMBERS if member not in failed], 1)
     return {
         "format": FORMAT,
         "passed": not any(row["fault"] for row in checks + times),
@@ -67,12 +64,21 @@ def _machine(device: str) -> dict[str, Any]:
         "gpu": gpu.name,
         "capability": f"{gpu.major}.{gpu.minor}",
         "multiprocessors": gpu.multi_processor_count,
+        "driver": _driver(),
         "cuda": torch.version.cuda,
         "torch": str(torch.__version__),
         "triton": triton.__version__,
         "python": platform.python_version(),
         "gatedscan": _version(),
     }
+
+
+def _driver() -> str:
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout.split("\n")[0]
+    except (OSError, subprocess.SubprocessError):
+        return "unknown"
 
 
 def _version() -> str:

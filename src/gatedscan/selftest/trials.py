@@ -22,25 +22,31 @@ Result = dict[str, Any]
 
 
 def compare(case: Case) -> Result:
-    """Against the portable kernels, which may be off by as much in the other direction."""
-    call = _small(case)
-    return _judge(call, _native(case), _backward(call, portable.Stages())(), 2 * TOLERANCE)
+    """Against the portable kernels."""
+    return _against_portable(case, _small(case))
 
 
 def check(case: Case) -> Result:
-    """Against float64."""
+    """Against float64. So are the portable kernels, which make the output and are what `auto` falls back on."""
     call = _small(case)
+    found, repeats = _twice(_backward(call, _native(case)))
     wide = call.x._replace(**{name: y.double() for name, y in call.x._asdict().items() if y is not None})
     d_final = None if call.d_final is None else call.d_final.double()
     truth = chunked.backward(wide, call.settings, call.d_output.double(), d_final)
-    return _judge(call, _native(case), truth, TOLERANCE)
+    errors = _errors(call, found, truth)
+    others = _errors(call, _backward(call, portable.Stages())(), truth)
+    output = portable.forward(call.x, call.settings)[0]
+    others["output"] = _relative_error(output, chunked.forward(wide, call.settings)[0])
+    faults = _faults(errors, TOLERANCE, repeats) + [f"the portable {fault}" for fault in _faults(others, TOLERANCE)]
+    return {"fault": ", ".join(faults) or None, "errors": errors, "portable_errors": others}
 
 
 def time(case: Case) -> Result:
-    """The whole backward pass with each back end."""
+    """The whole backward pass with each back end. They are compared too, as a race may need a busy GPU to show."""
     call = case.call([TIMED["tokens"]] * TIMED["batch"], TIMED["heads"], 1)
+    result = _against_portable(case, call)
     ways = {"native_ms": _native(case), "portable_ms": portable.Stages()}
-    return {"fault": None, **{name: _milliseconds(_backward(call, way)) for name, way in ways.items()}}
+    return result | {name: _milliseconds(_backward(call, way)) for name, way in ways.items()}
 
 
 def _native(case: Case) -> portable.Stages:
@@ -57,16 +63,28 @@ def _backward(call: Call, way: portable.Stages) -> Callable[[], list[Tensor]]:
     return lambda: portable.backward(call.x, call.settings, pairs, call.d_output, call.d_final, way)
 
 
-def _judge(call: Call, way: portable.Stages, wanted: list[Tensor], tolerance: float) -> Result:
-    backward = _backward(call, way)
-    found, again = backward(), backward()
+def _twice(backward: Callable[[], list[Tensor]]) -> tuple[list[Tensor], bool]:
+    found = backward()
+    return found, all(map(torch.equal, found, backward()))
+
+
+def _against_portable(case: Case, call: Call) -> Result:
+    """The native kernels go first, or memory that they failed to write could still hold the portable ones' results."""
+    found, repeats = _twice(_backward(call, _native(case)))
+    errors = _errors(call, found, _backward(call, portable.Stages())())
+    faults = _faults(errors, 2 * TOLERANCE, repeats)  # Each may be off, in opposite directions.
+    return {"fault": ", ".join(faults) or None, "errors": errors}
+
+
+def _errors(call: Call, found: list[Tensor], wanted: list[Tensor]) -> dict[str, float | None]:
     names = [f"d{name}" for name, y in call.x._asdict().items() if y is not None]
-    errors = {name: _relative_error(*pair) for name, *pair in zip(names, found, wanted, strict=True)}
+    return {name: _relative_error(*pair) for name, *pair in zip(names, found, wanted, strict=True)}
+
+
+def _faults(errors: dict[str, float | None], tolerance: float, repeats: bool = True) -> list[str]:
     faults = [f"{name} is not finite" for name, error in errors.items() if error is None]
     faults += [f"{name} is off by {error:.1e}" for name, error in errors.items() if error and error > tolerance]
-    if not faults and not all(map(torch.equal, found, again)):
-        faults.append("two runs differ")
-    return {"fault": ", ".join(faults) or None, "errors": errors}
+    return faults if faults or repeats else ["two runs differ"]
 
 
 def _relative_error(found: Tensor, wanted: Tensor) -> float | None:
