@@ -87,7 +87,8 @@ def bad_descriptors(sass):
         op = op[1:] if op.startswith("U") else op
         if op.startswith(("HGMMA", "TCHMMA")):
             words = [known.get(name) for name in _descriptor_registers(op, operands)]
-            if None in words or not all(high >> 30 and 0 < high & 0x3FFFFFFF <= 0x3FFF for high in words[1::2]):
+            fixed = 0x4000 if op.startswith("TCHMMA") else 0  # between the stride and the swizzle
+            if None in words or not all(high >> 30 and 0 < high & 0x3FFFFFFF ^ fixed <= 0x3FFF for high in words[1::2]):
                 bad.add(address)
             continue
         if op.startswith(("STL", "LDL")):
