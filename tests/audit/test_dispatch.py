@@ -107,6 +107,15 @@ def test_a_lost_kernel_is_tried_once_more(tmp_path):
     assert {row["id"]: "verdict" in row for row in lines(tmp_path)} == {"once": True, "always": False}
 
 
+def test_workers_that_go_away_as_rays_do_lose_no_row_and_double_none(tmp_path):
+    (tries := tmp_path / "tries").mkdir()
+    leaving = f"n = len(os.listdir({str(tries)!r}))\nif n < 3: os.mkdir({str(tries)!r} + f'/{{n}}'); {{}}[0]"
+    run([*items(3), Item("moved", "p", "", leaving)], tmp_path, crew=(crew := Crew()))
+    assert sorted(name for name, _ in crew.calls) == ["k0", "k1", "k2", *["moved"] * 4]
+    assert sorted(row["id"] for row in lines(tmp_path) if "verdict" in row) == ["k0", "k1", "k2", "moved"]
+    assert len(lines(tmp_path)) == 4
+
+
 def test_crowded_kernels_wait_for_the_end(tmp_path):
     run([Item("crowded", "p", "", CROWDED), *items(20)], tmp_path)
     assert lines(tmp_path)[-1]["id"] == "crowded"
