@@ -43,7 +43,7 @@ def _lop3(a, b, c, table):
 
 _MULTIPLY_ADDS = ("IMAD", "IMAD.MOV", "IMAD.MOV.U32", "IMAD.U32", "IMAD.SHL.U32", "IMAD.IADD")
 _RULES = {
-    **dict.fromkeys(("MOV", "MOV.SPILL", "R2UR", "R2UR.FILL", "S2R", "S2UR"), lambda a: a),
+    **dict.fromkeys(("MOV", "MOV.SPILL", "R2UR", "R2UR.FILL", "R2UR.BROADCAST", "S2R", "S2UR"), lambda a: a),
     **dict.fromkeys(_MULTIPLY_ADDS, lambda a, b, c: a * b + c),
     **dict.fromkeys(("IADD3", "VIADD"), lambda *terms: sum(terms)),
     "IADD3.X": lambda a, b, c, *carries: a + b + c,  # The low word of a descriptor never carries.
@@ -110,6 +110,8 @@ def bad_descriptors(sass):
             found = [sum(values) & _WORD, sum(values) >> 32 & _WORD]
         elif op in _RULES and None not in values:
             found = [_RULES[op](*values) & _WORD]
+        elif op == "HFMA2" and sources == ["-RZ", "RZ", "0", "0"]:
+            found = [0]
         elif op == "CS2R" and sources == ["SRZ"]:
             found = [0, 0]
         else:

@@ -65,7 +65,8 @@ def _run(launch: Launcher, kernel: Any, programs: int, warps: int, rows: list[An
         ROWS=sum(1 << row.value for row in rows),
         BLACKWELL=plan.gpu(launch.x.q.device).tensor_memory,
     )
-    launch.run(kernel, programs, {"num_warps": warps, "num_stages": 1}, **arguments)
+    # Unless it is told that every register is free, ptxas may spill to fit more programs than shared memory allows.
+    launch.run(kernel, programs, {"num_warps": warps, "num_stages": 1, "maxnreg": 255}, **arguments)
 
 
 def _beta_row(x: Inputs) -> list[Any]:

@@ -11,6 +11,7 @@ from gatedscan.portable import plan
 
 _MAX_STRIDE = 2**24  # Offsets within a chunk are 32-bit.
 _MAX_PROGRAMS = 2**31 - 1
+_OPTIONS = ("num_warps", "num_stages", "maxnreg")
 
 
 def _by_token(x: Tensor) -> tuple[Tensor, int]:
@@ -92,4 +93,4 @@ class Launcher:
             known = self.named | config | arguments
             with torch.cuda.device_of(self.x.q):
                 values = [known[name] for name in kernel.arg_names]
-                kernel[(programs,)](*values, num_warps=config["num_warps"], num_stages=config["num_stages"])
+                kernel[(programs,)](*values, **{name: config[name] for name in _OPTIONS if name in config})
