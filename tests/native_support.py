@@ -4,6 +4,7 @@ import contextlib
 from unittest import mock
 
 import pytest
+import torch
 import triton
 from recurrence_support import GPUS, interpreted
 
@@ -13,6 +14,11 @@ from gatedscan.native import plan
 needs_gluon = pytest.mark.skipif(
     not triton.__version__.startswith(f"{plan.TRITON}."), reason=f"the native kernels need Triton {plan.TRITON}"
 )
+
+
+def skip_unless_native_serves():
+    if torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("needs a Hopper or Blackwell GPU")
 
 
 def with_native(emulated=True):

@@ -121,6 +121,17 @@ def test_crowded_kernels_wait_for_the_end(tmp_path):
     assert lines(tmp_path)[-1]["id"] == "crowded"
 
 
+def test_an_audit_that_is_stopped_says_how_many_crowded_kernels_it_leaves(tmp_path):
+    def stop_after_one(summary):
+        if summary.judged:
+            signal.raise_signal(signal.SIGTERM)
+
+    source = [Item("crowded", "p", "", CROWDED), *items(50)]
+    stopped = run(source, tmp_path, jobs=1, progress=stop_after_one)
+    assert stopped.stopped == "signal" and "short for 1 of the kernels" in stopped.remarks[-1]
+    assert not run(source, tmp_path).remarks
+
+
 def test_a_worker_stays_with_its_reference_and_the_last_is_shared():
     window = schedule.Schedule()
     for n, reference in enumerate("abcabcaaaa"):

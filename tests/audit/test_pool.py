@@ -101,7 +101,7 @@ for text in ("kept = b'x' * 2**30", "os.write(os.memfd_create('kept'), bytes(2**
 
 @contextlib.contextmanager
 def started(command, temporary):
-    variables = os.environ | {"PYTHONPATH": stand_in.TESTS, "TMPDIR": str(temporary)}
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(stand_in.TESTS), *sys.path]), "TMPDIR": str(temporary)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, *map(str, command)], env=variables, **pipes) as process:
         try:

@@ -6,14 +6,8 @@
 import contextlib
 
 import pytest
-import torch
-from native_support import by_default, emulated, needs_gluon
+from native_support import by_default, emulated, needs_gluon, skip_unless_native_serves
 from recurrence_support import interpreted
-
-
-def _skip_unless_native_serves():
-    if torch.cuda.get_device_capability()[0] not in (9, 10):
-        pytest.skip("needs a Hopper or Blackwell GPU")
 
 
 @pytest.fixture(params=["pytorch", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -24,7 +18,7 @@ def device(request):
         elif request.param == "emulated":
             stack.enter_context(emulated())
         elif request.param == "native":
-            _skip_unless_native_serves()
+            skip_unless_native_serves()
         stack.enter_context(by_default("native" if request.param in ("native", "emulated") else "portable"))
         yield "cuda" if request.param in ("cuda", "native") else "cpu"
 
@@ -33,6 +27,6 @@ def device(request):
 def either_backend(request):
     """For the tests that only a GPU runs."""
     if request.param == "native":
-        _skip_unless_native_serves()
+        skip_unless_native_serves()
     with by_default(request.param):
         yield

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from native_support import emulated, needs_gluon
+from native_support import emulated, needs_gluon, skip_unless_native_serves
 from recurrence_support import (
     DELTA_RULES,
     MEMBERS,
@@ -27,6 +27,7 @@ full = pytest.mark.full
 @pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("cpu", marks=full)])
 def device(request):
     if request.param == "cuda":
+        skip_unless_native_serves()
         yield "cuda"
     else:
         with emulated():

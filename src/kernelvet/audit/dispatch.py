@@ -49,6 +49,11 @@ class Dispatcher:
         return bool(self.schedule or self._crowded or any(seat.job for seat in self._seats))
 
     @property
+    def crowded(self) -> int:
+        """How many kernels wait to have a GPU to themselves."""
+        return len(self._crowded)
+
+    @property
     def under_way(self) -> set[str]:
         return {seat.job.item.id for seat in self._seats if seat.job}
 

@@ -109,6 +109,11 @@ def audit(
                 progress(summary)
         summary.remarks = sorted({worker.remark for worker in workers} - {""})
         summary.remarks += filter(None, [books.wholesale.warning])
+        if dispatcher.crowded:
+            summary.remarks.append(
+                f"GPU memory ran short for {dispatcher.crowded:,} of the kernels, which have no row yet; "
+                "fewer --jobs would leave them more"
+            )
     summary.seconds = time.monotonic() - began
     return summary
 
