@@ -2,8 +2,15 @@ import pytest
 import torch
 import triton
 
-# Gluon's interface changes between releases, and gatedscan's native kernels are for this one.
-collect_ignore_glob = [] if triton.__version__.startswith("3.6.") else ["test_*.py"]
+
+class Skipped(pytest.Module):
+    def collect(self):
+        pytest.skip("the emulator needs Triton 3.6, as gatedscan's native kernels do")
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    """Gluon's interface changes between releases, so these files may not even import."""
+    return None if triton.__version__.startswith("3.6.") else Skipped.from_parent(parent, path=module_path)
 
 
 @pytest.fixture
