@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -54,7 +54,8 @@ def check(
     entry: str = "ModelNew",
     train: bool = False,
     strict: bool = False,
-    fail_fast: bool = False,
+    fail_fast: bool | Literal["broken"] = False,
+    time: bool | Literal["compiled"] = False,
     allow_torch: bool = False,
     sanitize: bool = False,
     sandbox: bool = True,
@@ -80,7 +81,8 @@ def check(
         entry: The class that the candidate's source defines.
         train: Demand right gradients even if the candidate defines no backward.
         strict: Count notes as failures.
-        fail_fast: Stop at the first failure.
+        fail_fast: Stop at the first failure; with "broken", at the first that makes the verdict so.
+        time: Time a candidate that is not broken, beside the reference; with "compiled", beside torch.compile too.
         allow_torch: Accept a candidate with no kernel of its own, and count what PyTorch serves as covered.
         sanitize: Also run compute-sanitizer, on a GPU.
         sandbox: Confine the candidate as far as Linux allows.
@@ -105,6 +107,9 @@ def check(
         raise UsageError(f"seed is {seed!r}; it must be an integer")
     if shrink is not None and (not isinstance(shrink, int | float) or not 0 <= shrink < math.inf):
         raise UsageError(f"shrink is {shrink!r}; it must be a number of seconds")
+    for name, switch, word in (("fail_fast", fail_fast, "broken"), ("time", time, "compiled")):
+        if switch not in (True, False, word):
+            raise UsageError(f"{name} is {switch!r}; it must be True, False or {word!r}")
     agreed = _contract(contract)
     selected = tuple(gate for gate in registry.select(gates) if gate not in agreed.waive)
     if not selected:
@@ -117,6 +122,7 @@ def check(
         train=train,
         strict=strict,
         fail_fast=fail_fast,
+        time=time,
         allow_torch=allow_torch,
         timeout=timeout,
         time_limit=time_limit,

@@ -156,7 +156,7 @@ def _run(
         except Exception as error:
             lab.faults.append(_our_fault(error))
             outcome.gates[name] = GateResult(status="skipped", version=GATES[name].version, reason=lab.faults[-1])
-        if options.fail_fast and outcome.gates[name].status == "fail":
+        if any(options.stops_at(finding.severity) for finding in outcome.gates[name].findings):
             break
     outcome.doubt, outcome.coverage, outcome.remarks = _doubt(lab, outcome.gates), _coverage(lab), _remarks(lab)
     if (options.save or options.shrink) and any(gate.status == "fail" for gate in outcome.gates.values()):

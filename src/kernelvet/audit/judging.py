@@ -74,6 +74,11 @@ def judge(item: Item, settings: Settings, earlier: Row | None = None, alone: boo
             row = _Bench(item, settings).row(earlier)
     except KernelvetError as error:
         row = error_row(item, str(error))
+    return watch_for_crowding(row, settings, alone)
+
+
+def watch_for_crowding(row: Row, settings: Settings, alone: bool) -> Row:
+    """The row, unless a neighbour may be why memory ran out."""
     if settings.device == "cuda":
         torch.cuda.synchronize()
         if not alone and "out of memory" in row.get("error", "") + json.dumps(row.get("judgements", {})):

@@ -199,7 +199,7 @@ class Inquiry:
         if trial and not (trial.probe.afterwards or (trial.probe.layout and trial.probe.gradients)):  # No stored form.
             self.lab.evidence[finding] = trial
         failures = sum(known.severity != "note" for known in self.findings)
-        if failures >= (1 if self.lab.options.fail_fast else _MOST_FAILURES):
+        if failures >= _MOST_FAILURES or self.lab.options.stops_at(finding.severity):
             raise _Enough
 
     def skip(self, reason: str, what: str = "") -> None:

@@ -55,6 +55,35 @@ class GateResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Duration:
+    """Of one call, in milliseconds. The calls are made in rounds, and the spread is that of the rounds' means."""
+
+    median: float
+    std: float
+    min: float
+    max: float
+    calls: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speedup:
+    baseline: Duration
+    ratio: float  # the baseline's time over the candidate's
+    low: float  # of a 95% interval
+    high: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    reason: str | None = None  # why the candidate was not timed; the rest is then empty
+    candidate: Duration | None = None
+    eager: Speedup | None = None
+    compiled: Speedup | None = None  # over torch.compile
+    hardware: str | None = None
+    remarks: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     verdict: Verdict
     reason: str | None = None  # why it is inconclusive
@@ -69,6 +98,7 @@ class Report:
     protections: list[str] = field(default_factory=list)  # that confined the candidate
     versions: dict[str, str] = field(default_factory=dict)
     gates: dict[str, GateResult]
+    timing: Timing | None = None  # if it was asked for
 
     @property
     def findings(self) -> list[Finding]:
@@ -85,3 +115,23 @@ class Report:
         from kernelvet.report.terminal import as_text
 
         return as_text(self)
+
+
+def from_dict(stored: dict[str, Any]) -> Report:
+    """The inverse of `Report.to_dict`. Other keys, such as an audit's row adds, are left out."""
+    gates = {
+        name: _made(GateResult, gate, findings=[_made(Finding, finding) for finding in gate["findings"]])
+        for name, gate in stored["gates"].items()
+    }
+    if timing := stored.get("timing"):
+        parts = {
+            name: _made(Speedup, part, baseline=_made(Duration, part["baseline"]))
+            for name in ("eager", "compiled")
+            if (part := timing[name])
+        }
+        timing = _made(Timing, timing, candidate=timing["candidate"] and _made(Duration, timing["candidate"]), **parts)
+    return _made(Report, stored, gates=gates, timing=timing)
+
+
+def _made(kind: Any, stored: dict[str, Any], **parts: Any) -> Any:
+    return kind(**{name: stored[name] for name in kind.__dataclass_fields__ if name in stored} | parts)

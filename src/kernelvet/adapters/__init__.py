@@ -1,0 +1,1 @@
+"""kernelvet under other tools' calling conventions. These modules are public; their names in `__all__` are."""

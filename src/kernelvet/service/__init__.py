@@ -1,0 +1,1 @@
+"""Checks on request, by the audit's workers, which stay warm between requests."""
