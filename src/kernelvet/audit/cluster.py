@@ -111,8 +111,10 @@ class _RayWorker:
         self._cluster, self._node, self._gpu_share, self._arguments = cluster, node, gpu_share, arguments
         self._using = threading.RLock()
         self._actor: Any = None
+        self._interrupted = False
 
     def start(self) -> None:
+        self._interrupted = False
         self.place, self.remark = self._ask("about", seconds=_START_SECONDS)
         self._ask("call", "start")
         self.place, self.remark = self._ask("about")
@@ -123,20 +125,25 @@ class _RayWorker:
     def rest(self) -> None:
         self._ask("call", "rest")
 
+    def interrupt(self) -> None:
+        self._interrupted = True
+
     def _ask(self, method: str, *arguments: Any, seconds: float = math.inf) -> Any:
         ray = self._cluster.ray
         with self._using:
             try:
                 if self._cluster.closed.is_set():
-                    raise Unavailable("the audit has stopped")
+                    raise Unavailable("the workers were shut down")
                 if self._actor is None:
                     needs = {"num_cpus": 1, "num_gpus": self._gpu_share, "scheduling_strategy": _near(self._node)}
-                    self._actor = ray.remote(_Actor).options(**needs).remote(*self._arguments)
+                    self._actor = ray.remote(_Actor).options(max_concurrency=2, **needs).remote(*self._arguments)
                 asked = getattr(self._actor, method).remote(*arguments)
                 while not ray.wait([asked], timeout=0.2)[0]:
                     if self._cluster.closed.is_set() or (seconds := seconds - 0.2) < 0:
                         self.kill()
                         raise Unavailable("Ray found no room for a worker")
+                    if self._interrupted:  # Waited for, so that it cannot reach the worker's next process.
+                        ray.get(self._actor.call.remote("interrupt"), timeout=_CONNECT_SECONDS)
                 answer = ray.get(asked)
             except ray.exceptions.RayError as error:
                 self.kill()

@@ -20,7 +20,7 @@ class Unavailable(Exception):
 
 
 class Worker(Protocol):
-    """Its methods block. After either exception it must be started again."""
+    """Its methods block, but for `interrupt`. After that, or either exception, it must be started again."""
 
     place: str  # Workers of one place share a GPU's memory.
     remark: str  # what its confinement lacks, once it has started
@@ -32,6 +32,9 @@ class Worker(Protocol):
 
     def rest(self) -> None:
         """End the process, which frees its GPU memory."""
+
+    def interrupt(self) -> None:
+        """Have the process ended, and with it the `judge` that another thread is in."""
 
 
 class Crew(Protocol):

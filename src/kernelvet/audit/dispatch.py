@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,8 +19,9 @@ from kernelvet.errors import UsageError
 
 CROWDED_BATCH = 64  # Judging alone drains a GPU, so such kernels wait for the end, or until there are this many.
 RETRY_SECONDS = 5.0
+MOST_JOBS_A_PROCESS = 1000  # Whatever references leave behind in a worker is then freed.
 
-_USUAL_START_SECONDS = 60
+_USUAL_START_SECONDS, _LONGEST_RETRY_SECONDS = 60, 300
 _MOST_LOSSES, _MOST_MOVES, _MOST_FAILED_STARTS = 2, 8, 5
 
 
@@ -28,18 +31,24 @@ class _Seat:
     state: Literal["cold", "starting", "idle", "judging", "alone", "resting"] = "cold"
     since: float = 0.0
     job: Job | None = None
+    dropped: bool = False  # Nobody waits for its job any more.
+    served: int = 0  # jobs since it started
     failed_starts: int = 0
     not_before: float = 0.0
 
 
 class Dispatcher:
     def __init__(
-        self, workers: Sequence[Worker], earlier: Callable[[Item], Row | None], finish: Callable[[Item, Row], None]
+        self,
+        workers: Sequence[Worker],
+        earlier: Callable[[Item], Row | None],
+        finish: Callable[[Item, Row], None],
+        patience: float = math.inf,
     ) -> None:
-        self.schedule = Schedule()
+        self.schedule = Schedule(patience)
         self._seats = [_Seat(worker) for worker in workers]
         self._earlier, self._finish = earlier, finish
-        self._threads = ThreadPoolExecutor(len(workers))
+        self._news = threading.Event()
         self._calls: dict[Future[Any], _Seat] = {}
         self._crowded: deque[Job] = deque()
         self._clearing = self._any_started = False
@@ -60,7 +69,8 @@ class Dispatcher:
     def step(self, seconds: float, more_to_come: bool) -> None:
         """Hand out work, and wait this long at most for some to come back."""
         at_end = not more_to_come and not self.schedule
-        self._clearing = bool(self._crowded) and (self._clearing or at_end or len(self._crowded) >= CROWDED_BATCH)
+        pressing = len(self._crowded) >= CROWDED_BATCH or any(map(self.schedule.overdue, self._crowded))
+        self._clearing = bool(self._crowded) and (self._clearing or at_end or pressing)
         for place in dict.fromkeys(seat.worker.place for seat in self._seats):
             seats = [seat for seat in self._seats if seat.worker.place == place]
             if any(seat.state == "alone" for seat in seats):
@@ -69,19 +79,41 @@ class Dispatcher:
                 self._clear(seats)
             else:
                 self._fill(seats)
-        if self._calls:
-            wait(self._calls, seconds, FIRST_COMPLETED)
-        elif self.busy:
-            time.sleep(seconds)
+        if self._calls or self.busy:
+            self._news.wait(seconds)
+        self._news.clear()
         self.collect()
+        for seat in self._seats:
+            self._enforce(seat)
+
+    def wake(self) -> None:
+        """Cut a step's wait short. Any thread may."""
+        self._news.set()
+
+    def drop(self, job: Job) -> None:
+        """It gets no row, and a worker that has it is ended."""
+        self.schedule.discard(job)
+        if job in self._crowded:
+            self._crowded.remove(job)
+        for seat in self._seats:
+            if seat.job is job:
+                seat.dropped = True
+                seat.worker.interrupt()
 
     def collect(self) -> None:
         for call in sorted((call for call in self._calls if call.done()), key=lambda call: bool(call.exception())):
             self._settle(self._calls.pop(call), call)
 
     def close(self) -> None:
-        """The calls that are under way end with the crew."""
-        self._threads.shutdown(wait=False)
+        """Forget the calls that are under way, which end with the crew."""
+        self._calls.clear()
+
+    def _enforce(self, seat: _Seat) -> None:
+        if (job := seat.job) and not seat.dropped and time.monotonic() - seat.since > job.seconds:
+            seat.dropped = True
+            self._finish(job.item, error_row(job.item, f"not judged within {job.seconds:g} s") | {"timed_out": True})
+        if seat.dropped:  # At every step, since the worker may have been between two processes.
+            seat.worker.interrupt()
 
     def _fill(self, seats: list[_Seat]) -> None:
         for seat in seats:
@@ -108,15 +140,31 @@ class Dispatcher:
             self._call(seat, "starting", seat.worker.start)
 
     def _judge(self, seat: _Seat, job: Job, alone: bool) -> None:
-        seat.job = job
+        seat.job, seat.served = job, seat.served + 1
         self._call(seat, "alone" if alone else "judging", seat.worker.judge, job.item, self._earlier(job.item), alone)
+        if job.started:
+            job.started()
 
     def _call(self, seat: _Seat, state: Any, method: Callable[..., Any], *arguments: Any) -> None:
+        """Not in an executor, whose threads the interpreter would wait for before anything could end the workers."""
+        call: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                call.set_result(method(*arguments))
+            except BaseException as error:
+                call.set_exception(error)
+            self.wake()
+
         seat.state, seat.since = state, time.monotonic()
-        self._calls[self._threads.submit(method, *arguments)] = seat
+        self._calls[call] = seat
+        threading.Thread(target=run, name="kernelvet worker", daemon=True).start()
 
     def _settle(self, seat: _Seat, call: Future[Any]) -> None:
         state, job, seat.job = seat.state, seat.job, None
+        if seat.dropped:
+            self._cool(seat)
+            return
         try:
             row = call.result()
         except (Lost, Unavailable) as error:
@@ -135,9 +183,11 @@ class Dispatcher:
             self._finish(job.item, error_row(job.item, "the GPU's memory ran out, even with no other kernel on it"))
         elif job:
             self._crowded.append(job)
+        if seat.served >= MOST_JOBS_A_PROCESS:
+            self._call(seat, "resting", seat.worker.rest)
 
     def _cool(self, seat: _Seat) -> None:
-        seat.state = "cold"
+        seat.state, seat.dropped, seat.served = "cold", False, 0
         self.schedule.forget(seat)
 
     def _retry(self, job: Job, error: Exception, alone: bool) -> None:
@@ -153,10 +203,8 @@ class Dispatcher:
             self.schedule.add(job)
 
     def _failed_start(self, seat: _Seat, error: Exception) -> None:
-        """A neighbour may hold the GPU's memory for a while."""
+        """A neighbour may hold the GPU's memory for a while, and a node may come back."""
         seat.failed_starts += 1
-        seat.not_before = time.monotonic() + RETRY_SECONDS * seat.failed_starts
-        if seat.failed_starts >= _MOST_FAILED_STARTS or not self._any_started:
-            self._seats.remove(seat)
-        if not self._seats:
+        seat.not_before = time.monotonic() + min(RETRY_SECONDS * seat.failed_starts, _LONGEST_RETRY_SECONDS)
+        if all(other.failed_starts >= (_MOST_FAILED_STARTS if self._any_started else 1) for other in self._seats):
             raise UsageError(f"no worker starts on this machine: {error}")

@@ -117,7 +117,7 @@ class Pool:
     def _fork(self, plan: Plan) -> tuple[_Process, list[str]]:
         with self._lock:
             if self._closed:
-                raise Unavailable("the audit has stopped")
+                raise Unavailable("the workers were shut down")
             if self._nursery.poll() is not None:
                 self._end_nursery()
                 self._start_nursery()
@@ -180,6 +180,10 @@ class LocalWorker:
     def rest(self) -> None:
         if self._process:
             self._process.end()
+
+    def interrupt(self) -> None:
+        if self._process:
+            self._process.cut()
 
 
 class _Process:

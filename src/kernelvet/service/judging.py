@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 from kernelvet.audit.item import Settings
@@ -13,6 +14,8 @@ from kernelvet.service.request import Request
 
 __all__ = ["Crowded", "judge", "prepare_worker"]
 
+_OPTIONS = inspect.signature(check).parameters.keys() - {"reference", "candidate", "entry", "device", "sandbox"}
+
 
 def judge(request: Request, settings: Settings, earlier: Row | None = None, alone: bool = False) -> Row:
     options: dict[str, Any] = {
@@ -23,10 +26,20 @@ def judge(request: Request, settings: Settings, earlier: Row | None = None, alon
         "time_limit": settings.kernel_limit,
         **request.options,
     }
-    texts = request.reference + "\n", request.candidate + "\n"  # A single line would be taken for a path.
+    texts = _reference(request) + "\n", request.candidate + "\n"  # A single line would be taken for a path.
+    if refused := sorted(options.keys() - _OPTIONS):
+        return error_row(request, f"a request cannot set {', '.join(refused)}")
     try:
         report = check(*texts, entry=request.entry, device=settings.device, sandbox=settings.sandbox, **options)
         row = identity(request) | report.to_dict()
     except KernelvetError as error:
         row = error_row(request, str(error))
     return watch_for_crowding(row, settings, alone)
+
+
+def _reference(request: Request) -> str:
+    if request.reference_entry == "Model":
+        return request.reference
+    from kernelvet.audit.sources.wrapping import as_model  # Its package imports pyarrow, which few workers need.
+
+    return as_model(request.reference, request.reference_entry)
