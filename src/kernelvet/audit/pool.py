@@ -32,11 +32,13 @@ _START = "import sys; sys.path[:] = sys.argv[2:]; from kernelvet.audit.nursery i
 
 
 class Pool:
-    def __init__(self, sandbox: bool, judging: str = JUDGING) -> None:
+    def __init__(self, sandbox: bool, judging: str = JUDGING, gpus: str | None = None) -> None:
+        """`gpus` stands for this process's CUDA_VISIBLE_DEVICES."""
         if not sys.platform.startswith("linux"):
             raise UsageError(f"kernelvet runs on Linux, as Triton does; this is {sys.platform}")
         self.judging = judging
         self._environment = environment.allowed() if sandbox else environment.whole()
+        self._environment |= {} if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus}
         self._lock, self._comparing = threading.Lock(), threading.Lock()
         self._processes: set[_Process] = set()
         self._closed = False
