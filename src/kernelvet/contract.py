@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 import os
-import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from kernelvet.errors import UsageError
-from kernelvet.task.source import read_text
+from kernelvet.task.source import read_text, unfenced
 
 SCHEMA = 1
 _DTYPES = {
@@ -156,10 +155,9 @@ def _reason(gate: str, reason: Any) -> str:
 
 
 def load(path: str | os.PathLike[str]) -> Contract:
-    text = read_text(path, "contract").replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a")
-    fenced = re.search(r"^ *(?:```|~~~).*\n((?s:.*?))^ *(?:```|~~~)", text, re.MULTILINE)
+    text = unfenced(read_text(path, "contract"))
     try:
-        table = tomllib.loads(fenced[1] if fenced else text)
+        table = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError, ValueError) as error:
         raise UsageError(f"the contract {os.fspath(path)} is not TOML: {error}") from None
     given = _keys("file", table, ["schema", *(spec.name for spec in fields(Contract))])

@@ -28,8 +28,10 @@ from kernelvet.oracle.noise import Model
 from kernelvet.runner.execution import IN_PYTORCH
 from kernelvet.task import terms
 from kernelvet.task.candidate import Candidate
+from kernelvet.task.formats.loading import load_packed
 from kernelvet.task.kernelbench import KernelBenchTask
 from kernelvet.task.source import read_source
+from kernelvet.task.task import Task
 
 Result = Literal["fails", "passes", "inconclusive"]
 
@@ -96,13 +98,11 @@ def _run(folder: Path, record: Record, candidate: Path, settings: dict[str, Any]
         return "inconclusive", "it was saved from callables, which are not stored"
     if record.run is None or record.fault is None or _needs_gate(record):
         return _run_gate(folder, record, candidate, settings)
-    source = read_source(candidate, "candidate", record.settings.entry)
-    subject = Candidate(source.name, source, record.settings.entry)
-    if cause := subject.unusable():
-        return "fails", cause
     options = Options(gates=(), fail_fast=False, **{name: v for name, v in settings.items() if name != "entry"})
     with checking.judging, undisturbed(options.device):
-        task = KernelBenchTask(read_source(folder / REFERENCE, "reference", "Model"))
+        task, subject = _load(folder / REFERENCE, candidate, record.settings.entry, options.device)
+        if cause := subject.unusable():
+            return "fails", cause
         terms.bind(task, _contract(record))
         reference = StoredReference(task, record.run, options.seed, options.device)
         with Runners(task, subject, options) as runners:
@@ -113,6 +113,13 @@ def _run(folder: Path, record: Record, candidate: Path, settings: dict[str, Any]
             if loaded.status != "ok":
                 return "inconclusive", loaded.message
             return _judge(lab, _trial(lab, reference, record.run, record.fault), record, record.run, record.fault)
+
+
+def _load(reference: Path, candidate: Path, entry: str, device: str) -> tuple[Task, Candidate]:
+    if packed := load_packed(reference, candidate, None, device):
+        return packed
+    source = read_source(candidate, "candidate", entry)
+    return KernelBenchTask(read_source(reference, "reference", "Model")), Candidate(source.name, source, entry)
 
 
 def _run_gate(folder: Path, record: Record, candidate: Path, settings: dict[str, Any]) -> tuple[Result, str]:

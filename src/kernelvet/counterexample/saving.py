@@ -17,7 +17,6 @@ from kernelvet.counterexample.storage import to_files
 from kernelvet.judge.lab import Lab
 from kernelvet.report.model import Finding
 from kernelvet.task.candidate import Candidate
-from kernelvet.task.kernelbench import KernelBenchTask
 from kernelvet.task.source import Source
 
 _NO_FILES = "callables are not stored, so there is no script and nothing to replay"
@@ -37,7 +36,7 @@ def save(
         stray = fault.kind == "strays" or (fault.kind == "crashes" and run and run.fence)
         if stray and not fault.scripted and "triton.jit" in code:
             fault = replace(fault, scripted=True, interpreted=True, guarded=False, seconds=None)
-    if isinstance(task, KernelBenchTask) and candidate.source:
+    if task.source and candidate.source:
         sources = {REFERENCE: task.source, CANDIDATE: candidate.source}
     if isinstance(shown, str):
         limits.append(f"no input is stored{' and there is no script' if sources else ''}: {shown}")

@@ -35,6 +35,9 @@ def inspect(inquiry: Inquiry) -> None:
         inquiry.serves(base)
         return
     inquiry.expect(*(rung for rung in lab.rungs if rung.sizes != OWN and (rung != base or not lab.run(rung).explained)))
+    for case, reason in lab.reference.task.left_out.items():
+        inquiry.skip(reason, case)
+    inquiry.expect(*(replace(base, sizes=sizes) for sizes in lab.reference.task.listed))
     for knob, limit in lab.reference.task.limits.items():
         for value in limit.include:
             sizes = lab.sizer.fit(base.sizes, {knob: value}, inquiry.budget, slack=math.inf)

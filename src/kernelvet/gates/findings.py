@@ -9,15 +9,21 @@ from kernelvet.judge.lab import Lab
 from kernelvet.judge.trial import Trial, is_imprecise
 from kernelvet.oracle.compare import Mismatch
 from kernelvet.oracle.noise import Model
+from kernelvet.probes.probe import Probe
 from kernelvet.report.model import Finding, Severity
 from kernelvet.task.task import OWN
 from kernelvet.tensors import HALVES, dtype_name
 
 
+def _as_given(probe: Probe, lab: Lab) -> bool:
+    """A task may list other sizes beside its own."""
+    return (replace(probe, sizes=OWN) if probe.sizes in lab.reference.task.listed else probe).as_given
+
+
 def severity_of(trial: Trial, lab: Lab) -> Severity:
     probe = trial.probe
     outside = (probe.gradients and not lab.options.train) or (probe.weights and lab.prebuilt)
-    return "broken" if probe.as_given and not outside else "fragile"
+    return "broken" if _as_given(probe, lab) and not outside else "fragile"
 
 
 def finding_for(gate: str, trial: Trial, lab: Lab) -> Finding | None:
@@ -29,7 +35,7 @@ def finding_for(gate: str, trial: Trial, lab: Lab) -> Finding | None:
     if trial.status == "refused":
         if probe.gradients and not lab.options.train:
             return None
-        if probe.as_given:
+        if _as_given(probe, lab):
             return replace(finding, message=f"raises on the task's own input: {trial.reason}")
         if probe in lab.demanded:
             return replace(finding, message=f"refuses an input that the contract demands: {trial.reason}")

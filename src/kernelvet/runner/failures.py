@@ -14,6 +14,8 @@ from triton.runtime.errors import OutOfResources
 from kernelvet.calling import NoBackward
 from kernelvet.errors import one_line
 from kernelvet.runner.signals import CannotJudge, DeviceFault, TooSlow
+from kernelvet.task.formats.harness import UNPACKED
+from kernelvet.task.formats.packing import PACKED
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|STATUS_ALLOC_FAILED|ALLOCATION_FAILED|can't allocate memory")
 _DRIVER = re.compile(
@@ -73,7 +75,10 @@ def _summary(error: BaseException) -> str:
 
 
 def _line(error: BaseException, filename: str) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == filename]
-    if not frames:
+    stack = traceback.extract_tb(error.__traceback__)
+    if unpacked := [frame for frame in stack if f"/{UNPACKED}" in frame.filename]:
+        return f" (line {unpacked[-1].lineno} of {unpacked[-1].filename.partition(UNPACKED)[2].partition('/')[2]})"
+    frames = [frame for frame in stack if frame.filename == filename]
+    if not frames or any(PACKED in frame.f_globals for frame, _ in traceback.walk_tb(error.__traceback__)):
         return ""
     return f" (line {frames[-1].lineno})" if str(error) else f" (line {frames[-1].lineno}: {frames[-1].line})"

@@ -25,6 +25,7 @@ class Candidate:
     entry: str = "ModelNew"
     pickled: bytes | None = None
     prebuilt: bool = False  # a module whose constructor has already run
+    withheld: tuple[str, ...] = ()  # the real paths of files that it may not read
 
     def unusable(self) -> str | None:
         """Why the source cannot build, where that shows without running it."""

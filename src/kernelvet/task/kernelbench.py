@@ -25,6 +25,8 @@ _MODULE = "kernelvet_reference"
 
 
 class KernelBenchTask(Task):
+    source: Source
+
     def __init__(self, source: Source) -> None:
         self.source = source
         self.name = source.name

@@ -77,6 +77,13 @@ def _decode(data: bytes) -> str:
         return data.decode("cp1252", errors="replace")
 
 
+def unfenced(text: str) -> str:
+    """A data file's text, from inside its Markdown fence if it has one."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a")
+    fenced = re.search(r"^ *(?:```|~~~).*\n((?s:.*?))^ *(?:```|~~~)", text, re.MULTILINE)
+    return fenced[1] if fenced else text
+
+
 def extract_code(text: str, entry: str) -> str:
     """The text itself if it is Python; else the last fenced block that defines `entry`, after the blocks it needs."""
     code = _extract(text, entry)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -13,6 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from kernelvet.contract import Contract, Limit
+from kernelvet.task.source import Source
 from kernelvet.tensors import map_tensors
 
 # The size knobs and constructor arguments that differ from the task's own, sorted by name. `()` is its own shape.
@@ -54,6 +55,11 @@ class Task(ABC):
     argument_names: tuple[str, ...] = ()
     contract = Contract()
     limits: Mapping[str, Limit] = MappingProxyType({})  # the contract's, by knob
+    source: Source | None = None  # the code that defines the reference's `Model`, unless that is a callable
+    typed = False  # its format declares the dtypes, so that no other is tried
+    listed: Sequence[Sizes] = ()  # further sizes that are part of the task as given
+    left_out: Mapping[str, str] = MappingProxyType({})  # those that cannot be tried, in words, and why
+    remarks: Sequence[str] = ()
 
     @abstractmethod
     def variant(self, sizes: Sizes) -> Variant:

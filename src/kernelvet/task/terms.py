@@ -26,6 +26,8 @@ def _known(kind: str, name: str, names: Iterable[str]) -> str:
 
 def bind(task: Task, contract: Contract) -> None:
     """From here on the task takes only what the contract allows."""
+    if task.typed and contract.dtypes:
+        raise UsageError(f"the contract names dtypes, but {task.name} declares its own")
     sizes = {**{knob: knob for knob in task.knobs}, **task.size_names()}
     limits = {}
     for name, given in contract.sizes.items():
@@ -37,7 +39,7 @@ def bind(task: Task, contract: Contract) -> None:
             raise UsageError(f"the contract wants {name} to be {limits[knob]}, but the task's is {task.knobs[knob]}")
     arguments = task.argument_names or [task.argument_name(index) for index in range(8)]
     settings = [knob.removeprefix(ARGUMENT) for knob in task.settings(OWN)] if contract.fixed else []
-    task.limits = limits
+    task.limits = {**task.limits, **limits}
     task.contract = dataclasses.replace(
         contract,
         ranges={_known("argument", name, arguments): ends for name, ends in contract.ranges.items()},

@@ -62,6 +62,8 @@ def _apply(view: View) -> None:
                 if not os.path.exists(path):
                     Path(path).touch()
                 _mount(source, path, None, _BIND | _RECURSIVE)
+            elif not visible and os.path.isfile(path):
+                _mount(os.devnull, path, None, _BIND)
             elif not visible:
                 os.makedirs(path, exist_ok=True)
                 _mount("tmpfs", path, "tmpfs", _NO_SUID, _COVER)

@@ -33,8 +33,10 @@ def devices() -> list[str]:
     return [path for pattern in _DEVICES for path in glob.glob(f"/dev/{pattern}")]
 
 
-def plan(needed: Iterable[str]) -> View:
+def plan(needed: Iterable[str], *withheld: str) -> View:
+    """`withheld` are the real paths of files to hide, wherever they lie."""
     hidden = {os.path.realpath(path) for path in (*_PRIVATE, tempfile.gettempdir(), *_homes()) if os.path.isdir(path)}
+    hidden.update(withheld)
     hidden.discard("/")
     shown: set[str] = set()
     for path in filter(os.path.exists, {*needed, *_installed()}):
