@@ -18,10 +18,11 @@ from kernelvet.cli.explain import explain
 from kernelvet.cli.output import INCONCLUSIVE, MISUSE
 from kernelvet.cli.replay import replay
 from kernelvet.cli.report import report
+from kernelvet.cli.serve import serve
 from kernelvet.errors import KernelvetError, one_line
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (check, check_task, replay, audit, report, explain):
+for command in (check, check_task, replay, audit, report, serve, explain):
     app.command()(command)
 app.add_typer(defend, name="defend")
 

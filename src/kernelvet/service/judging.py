@@ -33,7 +33,7 @@ def judge(request: Request, settings: Settings, earlier: Row | None = None, alon
         report = check(*texts, entry=request.entry, device=settings.device, sandbox=settings.sandbox, **options)
         row = identity(request) | report.to_dict()
     except KernelvetError as error:
-        row = error_row(request, str(error))
+        row = error_row(request, str(error)) | {"refused": True}
     return watch_for_crowding(row, settings, alone)
 
 

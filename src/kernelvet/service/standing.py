@@ -48,7 +48,7 @@ class Service:
         atexit.register(self.close)
 
     def submit(self, request: Request, started: Callable[[], None] | None = None) -> Future[Row]:
-        """The row has `error` where there is no report, and `timed_out` too if the request's deadline is why.
+        """A row with no report has `error`, and `refused` if `check` raised or `timed_out` if the deadline passed.
 
         Cancelling the future stops the check, even one that is under way. It raises `failure` if the service ends.
         `started` is told when a worker takes the request. Like the future's callbacks, it must not block.
