@@ -50,6 +50,8 @@ class Limit:
         return next((size for size in tries if self.allows(size)), otherwise)
 
     def __str__(self) -> str:
+        if self.min == self.max:
+            return str(self.min)
         parts = [f"a multiple of {self.multiple_of}"] * (self.multiple_of > 1) + ["a power of two"] * self.power_of_two
         parts += [f"at least {self.min}"] * (self.min > 0) + [f"at most {self.max}"] * (self.max < _LARGEST_SIZE)
         return ", ".join(parts)

@@ -31,13 +31,14 @@ _FAR_FROM_A_FILL = (scaled(1e-8), offset(-2e4))
 def inspect(inquiry: Inquiry) -> None:
     lab, base = inquiry.lab, inquiry.base
     own = lab.run(Probe())
+    for case, reason in lab.reference.task.left_out.items():
+        inquiry.skip(reason, case)
+    if own.usable or own.status == "skipped":  # Else it is already broken.
+        inquiry.expect(*(replace(base, sizes=sizes) for sizes in lab.reference.task.listed))
     if not lab.run(base).usable and not own.usable:
         inquiry.serves(base)
         return
     inquiry.expect(*(rung for rung in lab.rungs if rung.sizes != OWN and (rung != base or not lab.run(rung).explained)))
-    for case, reason in lab.reference.task.left_out.items():
-        inquiry.skip(reason, case)
-    inquiry.expect(*(replace(base, sizes=sizes) for sizes in lab.reference.task.listed))
     for knob, limit in lab.reference.task.limits.items():
         for value in limit.include:
             sizes = lab.sizer.fit(base.sizes, {knob: value}, inquiry.budget, slack=math.inf)

@@ -22,6 +22,8 @@ def _as_given(probe: Probe, lab: Lab) -> bool:
 
 def severity_of(trial: Trial, lab: Lab) -> Severity:
     probe = trial.probe
+    if probe.layout and lab.reference.task.declared:
+        return "note"
     outside = (probe.gradients and not lab.options.train) or (probe.weights and lab.prebuilt)
     return "broken" if _as_given(probe, lab) and not outside else "fragile"
 

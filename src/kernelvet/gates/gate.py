@@ -141,7 +141,7 @@ class Inquiry:
         return pair[0] if pair and self.lab.run(pair[0]).usable else self.base
 
     def other_dtypes(self) -> list[torch.dtype]:
-        if self.lab.reference.task.typed:
+        if self.lab.reference.task.declared:
             return []
         own = self.lab.reference.inputs.dtype
         named = [getattr(torch, name) for name in self.lab.reference.task.contract.dtypes]

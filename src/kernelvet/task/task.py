@@ -56,7 +56,7 @@ class Task(ABC):
     contract = Contract()
     limits: Mapping[str, Limit] = MappingProxyType({})  # the contract's, by knob
     source: Source | None = None  # the code that defines the reference's `Model`, unless that is a callable
-    typed = False  # its format declares the dtypes, so that no other is tried
+    declared = False  # its format fixes dtypes and strides: no other dtype is tried, and other strides give notes
     listed: Sequence[Sizes] = ()  # further sizes that are part of the task as given
     left_out: Mapping[str, str] = MappingProxyType({})  # those that cannot be tried, in words, and why
     remarks: Sequence[str] = ()

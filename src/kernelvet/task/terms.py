@@ -26,7 +26,7 @@ def _known(kind: str, name: str, names: Iterable[str]) -> str:
 
 def bind(task: Task, contract: Contract) -> None:
     """From here on the task takes only what the contract allows."""
-    if task.typed and contract.dtypes:
+    if task.declared and contract.dtypes:
         raise UsageError(f"the contract names dtypes, but {task.name} declares its own")
     sizes = {**{knob: knob for knob in task.knobs}, **task.size_names()}
     limits = {}

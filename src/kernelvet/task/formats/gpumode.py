@@ -127,7 +127,7 @@ class GpuModeTask(ListedTask):
             uses, count = _Uses(), itertools.count()
 
             def described(tensor: torch.Tensor) -> Any:
-                """A tensor that is left blank is there to be written, unless it holds zeros that the reference reads."""
+                """A blank tensor is there to be written, unless it holds zeros that the reference reads."""
                 place, content = next(count), uses.blank.get(_storage(tensor))
                 if content is None or (content == "zeros" and place not in self._unread):
                     return tensor

@@ -12,6 +12,7 @@ import shutil
 import sys
 import tempfile
 import types
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -55,11 +56,24 @@ def entry(module: types.ModuleType, packed: dict[str, Any]) -> Any:
     return function
 
 
-def first_tensor(value: Any) -> Any:
-    if not isinstance(value, list | tuple | dict):
-        return value if isinstance(value, torch.Tensor) else None
-    found = map(first_tensor, value.values() if isinstance(value, dict) else value)
-    return next((tensor for tensor in found if tensor is not None), None)
+def tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors(item)
+
+
+def filled(value: Any, beside: torch.Tensor) -> Any:
+    """With a new buffer, on the device of `beside`, for each dict that stands for one."""
+    if type(value) in (list, tuple):
+        return type(value)(filled(item, beside) for item in value)
+    if not isinstance(value, dict):
+        return value
+    if BUFFER not in value:
+        return {key: filled(item, beside) for key, item in value.items()}
+    buffer = beside.new_empty_strided(value["shape"], value["stride"], dtype=getattr(torch, value["dtype"]))
+    return buffer.zero_() if value[BUFFER] == "zeros" else buffer
 
 
 def gpumode(module: types.ModuleType, packed: dict[str, Any]) -> type:
@@ -71,25 +85,10 @@ def gpumode(module: types.ModuleType, packed: dict[str, Any]) -> type:
             self.gather: Any = {"tuple": tuple, "list": list}.get(container, next)
 
         def __call__(self, *arguments: Any) -> Any:
-            beside, buffers = first_tensor(arguments), []
-
-            def filled(value: Any) -> Any:
-                if isinstance(value, list | tuple):
-                    return type(value)(map(filled, value))
-                if not isinstance(value, dict):
-                    return value
-                if BUFFER not in value:
-                    return {key: filled(item) for key, item in value.items()}
-                dtype = getattr(torch, value["dtype"])
-                buffers.append(beside.new_empty_strided(value["shape"], value["stride"], dtype=dtype))
-                return buffers[-1].zero_() if value[BUFFER] == "zeros" else buffers[-1]
-
-            result = function(self.gather(map(filled, arguments)))
-            # A reference may work in float64 and return that. The buffer tells what a submission is to return.
-            if type(result) is torch.Tensor and result.dtype == torch.float64:
-                dtypes = {b.dtype for b in buffers if b.shape == result.shape and b.is_floating_point()}
-                return result.to(dtypes.pop()) if len(dtypes) == 1 else result
-            return result
+            result = function(self.gather(filled(argument, next(tensors(arguments))) for argument in arguments))
+            # A reference may return float64 only to be safe, so that and float32 are both right.
+            wide = type(result) is torch.Tensor and result.dtype == torch.float64
+            return result.float() if wide and all(t.dtype != result.dtype for t in tensors(arguments)) else result
 
     return Call
 
@@ -107,7 +106,7 @@ def flashinfer(module: types.ModuleType, packed: dict[str, Any]) -> type:
         raise TypeError(f"{packed['function']} does not take ({', '.join(passed)}); {style}") from None
 
     def allocated(arguments: tuple[Any, ...]) -> list[torch.Tensor]:
-        axes, beside = dict(packed["constants"]), first_tensor(arguments)
+        axes, beside = dict(packed["constants"]), next(tensors(arguments))
         for declared, argument in zip(inputs.values(), arguments):
             axes.update(zip(declared["shape"] or (), getattr(argument, "shape", ())))
         shapes = ([axes[axis] for axis in output["shape"] or ()] for output in outputs.values())
@@ -120,7 +119,7 @@ def flashinfer(module: types.ModuleType, packed: dict[str, Any]) -> type:
             raise ValueError(f"it returns {len(results)} value(s) for the outputs {', '.join(outputs)}")
         for index, (value, dtype) in enumerate(zip(results, dtypes)):
             if isinstance(value, int | float):
-                results[index] = first_tensor(arguments).new_tensor(value, dtype=dtype)
+                results[index] = next(tensors(arguments)).new_tensor(value, dtype=dtype)
             elif packed["style"] == "reference":
                 results[index] = value.to(dtype)
         return results

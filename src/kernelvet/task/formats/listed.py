@@ -1,7 +1,8 @@
-"""A task that lists the cases on which a candidate must be right, and declares its dtypes."""
+"""A task that lists the cases on which a candidate must be right, and fixes its dtypes and strides."""
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import math
 import os
@@ -11,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from kernelvet.errors import UnusableReference, one_line
 from kernelvet.task.candidate import Candidate
@@ -19,7 +21,7 @@ from kernelvet.task.formats.packing import PACKED, real_paths
 from kernelvet.task.measure import QUICK, measure
 from kernelvet.task.source import Source, read_source
 from kernelvet.task.task import Draw, Edit, Sizes, Task, Variant
-from kernelvet.tensors import Watcher
+from kernelvet.tensors import Watcher, tensors_in
 
 Case = dict[str, Any]
 
@@ -35,7 +37,7 @@ class ListedTask(Task):
 
     source: Source
     own: Case
-    typed = True
+    declared = True
     workload: str | None = None  # as the user named it
     secrets: tuple[str, ...] = ()  # the paths that hold the reference
 
@@ -80,7 +82,17 @@ class ListedTask(Task):
 
             return drawing(get_inputs, ())(within_range, sample)
 
-        return Variant(self.model, inputs, lambda: (list(self.constructor), {}))
+        return Variant(self._build, inputs, lambda: (list(self.constructor), {}))
+
+    def _build(self, *_: Any) -> Callable[..., Any]:
+        """The model is built in the call, since drawing the inputs may settle its arguments."""
+
+        def call(*inputs: Any) -> Any:
+            wide = any(tensor.dtype == torch.float64 for tensor in tensors_in(inputs))
+            with contextlib.nullcontext() if wide else _InFloat32():
+                return self.model(*self.constructor)(*inputs)
+
+        return call
 
     def choose(self, cases: Sequence[Case], device: str, shrinkable: bool = True) -> Case:
         """The costliest case that the device affords becomes the task's own. Returns the cheapest."""
@@ -109,7 +121,7 @@ class ListedTask(Task):
                 f"the limit on {'a CPU' if device == 'cpu' else 'a GPU'}"
             )
         if not costs:
-            raise UnusableReference(f"the reference {self.name} fails on its own inputs: {reasons[0]}")
+            raise UnusableReference(f"no case of {self.name} can be run; with {words(self.cases[0])}: {reasons[0]}")
         cheapest = min(costs, key=costs.__getitem__)
         fitting = [index for index, cost in costs.items() if shrinkable or cost <= _COST_FOR_EVERY_PROBE]
         own = self.own = self.cases[max(fitting, key=costs.__getitem__, default=cheapest)]
@@ -119,7 +131,7 @@ class ListedTask(Task):
         )
         self.listed = [sizes for sizes in differences if sizes]
         self.left_out = {words(self.cases[index]): reason for index, reason in reasons.items() if index not in costs}
-        self.remarks = [f"The task's own sizes are {words(own)}."]
+        self.remarks = [f"The task's own sizes are {words(own)}. It fixes the strides, so other strides give notes."]
         if len(self.cases) > 1:
             self.remarks.append(f"Of its {len(self.cases)} cases, {len(costs)} can be tried here; CMP-03 runs them.")
         return self.cases[cheapest]
@@ -131,9 +143,7 @@ class ListedTask(Task):
             with _Bound(elements):
                 return get_inputs()
 
-        variant = self._variant(bounded)
-        # The model is built after the inputs, which may settle its arguments.
-        return measure(Variant(lambda: lambda *inputs: variant.model()(*inputs), variant.inputs)).cost
+        return measure(self._variant(bounded)).cost
 
 
 def words(case: Case) -> str:
@@ -143,6 +153,17 @@ def words(case: Case) -> str:
 def _bulk(case: Case) -> int:
     """A guess, for ordering."""
     return math.prod(max(1, value) for name, value in case.items() if type(value) is int and name != "workload")
+
+
+class _InFloat32(TorchFunctionMode):
+    """A reference may widen its inputs to be safe. The oracle does that anyway, and would demand it of a candidate."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def narrowed(value: Any) -> Any:
+            return torch.float32 if value is torch.float64 and func is not torch.Tensor.view else value
+
+        func = torch.Tensor.float if func is torch.Tensor.double else func
+        return func(*map(narrowed, args), **{key: narrowed(value) for key, value in (kwargs or {}).items()})
 
 
 class _TooLarge(BaseException):
