@@ -3,11 +3,16 @@ import os
 import shlex
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from report_support import HOSTILE, fault
 from support import ROOT, candidate, kernel, task
 
-from kernelvet import cli
+from kernelvet import GateResult, Report, cli
+from kernelvet.report.junit import as_junit
 
 EXAMPLES = ROOT / "examples" / "softmax"
 
@@ -126,3 +131,55 @@ def test_a_report_prints_in_an_ascii_locale(tmp_path):
     command += ["--contract", tmp_path / "contract.toml"]
     done = subprocess.run(command, cwd=EXAMPLES, capture_output=True, env={**os.environ, "PYTHONIOENCODING": "ascii"})
     assert done.returncode == 0 and rb"na\xefve" in done.stdout
+
+
+def cases_of(path):
+    suite = ElementTree.parse(path).find("testsuite")
+    cases = {case.get("name").split()[0]: [part.tag for part in case] for case in suite.iter("testcase")}
+    assert int(suite.get("tests")) == len(cases)
+    assert int(suite.get("failures")) == sum("failure" in tags for tags in cases.values())
+    return cases
+
+
+def test_junit_agrees_with_the_exit_status(run):
+    line = "check task.py 'fragile one.py' --device cpu --gates CMP-01,CMP-02,EXC-01 --junit out/report.xml"
+    assert run(line)[0] == 1
+    assert cases_of("out/report.xml") == {"CMP-01": [], "CMP-02": ["skipped"], "EXC-01": ["failure"], "the": []}
+    assert "replay" in ElementTree.parse("out/report.xml").find(".//failure").text
+    assert run(f"{line} --fail-on broken")[0] == 0
+    assert cases_of("out/report.xml")["EXC-01"] == ["system-out"]
+    assert run("check constant.py right.py --device cpu --junit out/report.xml")[0] == 3
+    assert cases_of("out/report.xml")["the"] == ["error"]
+
+
+def test_a_check_that_ends_early_leaves_no_older_junit_pass(run, tmp_path):
+    (tmp_path / "report.xml").write_text("<testsuites/>")
+    assert run("check raises.py right.py --device cpu --junit report.xml")[0] == 2
+    assert cases_of("report.xml") == {"the": ["error"]}
+
+
+@pytest.mark.parametrize("name", ["right.py", "wrong.py", ".", "''", "task.py/report.xml"])
+def test_junit_overwrites_no_source_and_refuses_what_is_no_file(run, tmp_path, name):
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
+    code, out, err = run(f"check task.py right.py --junit {name}")
+    assert (code, out, err.count("\n")) == (2, "", 1) and "fault of kernelvet" not in err
+    assert before == {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
+
+
+@given(st.text(st.characters(), min_size=1))
+def test_any_text_stays_text_in_junit(text):
+    gates = {"CMP-01": GateResult(status="fail", version=1, findings=[fault("CMP-01", message=HOSTILE + text)])}
+    names = {"reference": text, "candidate": text, "device": "cpu"}
+    report = Report(verdict="fragile", seed=0, seconds=1, coverage=1, gates=gates, **names)
+    assert ElementTree.fromstring(as_junit(report, ("fragile",))).find(".//failure").get("message")[:9] == "</script>"
+
+
+def test_fail_fast_does_not_stop_short_of_what_fails_the_command(run):
+    line = "check task.py 'fragile one.py' --device cpu --gates EXC-01,INT-03 --json --fail-fast"
+    assert json.loads(run(line)[1])["gates"]["INT-03"]["status"] == "skipped"
+    assert json.loads(run(f"{line} --fail-on broken")[1])["gates"]["INT-03"]["status"] == "pass"
+
+
+def test_time_says_why_it_did_not(run):
+    code, out, _ = run("check task.py right.py --device cpu --gates CMP-01 --time")
+    assert code == 0 and "not timed: without a GPU, Triton kernels are interpreted" in out

@@ -194,6 +194,7 @@ def _replay(task: Task, candidate: Candidate, options: Options, contract: object
         "strict": options.strict or None,
         "allow_torch": options.allow_torch or None,
         "sanitize": options.sanitize or None,
+        "time": bool(options.time) or None,
         "contract": os.fspath(contract) if isinstance(contract, str | os.PathLike) else contract,
     }
     given = {name: value for name, value in settings.items() if value is not None}

@@ -20,11 +20,12 @@ from kernelvet.judge.options import Options
 from kernelvet.judge.reference import reference_for, undisturbed
 from kernelvet.judge.runners import Runners
 from kernelvet.probes.probe import TIMED, Probe
-from kernelvet.report.model import Finding, GateResult, Report, gravest_first, verdict_for
+from kernelvet.report.model import Finding, GateResult, Report, Timing, gravest_first, verdict_for
 from kernelvet.runner.process import PROTECTIONS
 from kernelvet.task import terms
 from kernelvet.task.candidate import Candidate
 from kernelvet.task.task import OWN, Task
+from kernelvet.timing.race import race
 
 # Told the step that has begun (a gate's id, or a word), and the input at hand.
 Progress = Callable[[str, str], None]
@@ -43,6 +44,7 @@ class _Outcome:
     lab: Lab | None = None
     coverage: float | None = None
     remarks: list[str] = field(default_factory=list)
+    timing: Timing | None = None
 
 
 def examine(
@@ -87,6 +89,7 @@ def examine(
         protections=list(runners.usual.protections),
         versions={"kernelvet": __version__, "torch": str(torch.__version__), "triton": _triton_version()},
         gates=gates,
+        timing=(outcome.timing or Timing(reason=f"the verdict is {verdict}")) if options.time else None,
     )
 
 
@@ -130,7 +133,7 @@ def _run(
         outcome.doubt = outcome.unrun = DEGENERATE + " (only smaller sizes were tried)" * smaller
         return None
     lab = outcome.lab = Lab(reference, runners.usual, candidate.prebuilt, options)
-    lab.runners = runners
+    lab.runners, lab.turns = runners, runners.turns
     progress("building", "")
     loaded = lab.runner.load(lab.limits())
     if loaded.status in ("raised", "crashed"):
@@ -162,6 +165,28 @@ def _run(
     if (options.save or options.shrink) and any(gate.status == "fail" for gate in outcome.gates.values()):
         lab.progress = lambda words: progress("shrinking", words)
         _keep(lab, candidate, outcome)
+    if options.time:
+        lab.progress = lambda words: progress("timing", words)
+        outcome.timing = _time(lab, outcome)
+    return None
+
+
+def _time(lab: Lab, outcome: _Outcome) -> Timing | None:
+    """None where the verdict is why not."""
+    severities = [finding.severity for gate in outcome.gates.values() for finding in gate.findings]
+    if verdict_for(severities, outcome.doubt) in ("broken", "inconclusive"):
+        return None
+    if outcome.doubt or any(map(lab.options.stops_at, severities)):
+        return Timing(reason=f"it may be broken: {outcome.doubt or 'the check stopped at its first failure'}")
+    try:
+        result = race(lab)
+    except Exception as error:
+        return Timing(reason=_our_fault(error))
+    if isinstance(result, Timing):
+        return result
+    if (gate := outcome.gates.get(result.gate)) is None:
+        return Timing(reason=result.message)
+    outcome.gates[result.gate] = replace(gate, status="fail", reason=None, findings=[*gate.findings, result])
     return None
 
 

@@ -5,13 +5,17 @@ from __future__ import annotations
 import enum
 import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
 
 import kernelvet
+from kernelvet.audit import files
 from kernelvet.cli.output import FAILED, INCONCLUSIVE, private_output, progress_line
+from kernelvet.errors import UsageError
+from kernelvet.report.junit import as_junit, unfinished
 from kernelvet.report.terminal import as_text, show
 from kernelvet.runner.spawn import zygote
 from kernelvet.startup import uncollected
@@ -28,6 +32,9 @@ def check(
     candidate: Annotated[str, typer.Argument(help="A file with ModelNew, or a model's reply that holds one.")],
     device: Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="Where the candidate runs.")] = "auto",
     json: Annotated[bool, typer.Option("--json", help="Print the report as one JSON object.")] = False,
+    junit: Annotated[str | None, typer.Option(metavar="FILE", help="Also write the report as JUnit XML.")] = None,
+    time: Annotated[bool, typer.Option("--time", help="Time it beside the reference, unless it is broken.")] = False,
+    time_compiled: Annotated[bool, typer.Option("--time-compiled", help="Time it beside torch.compile too.")] = False,
     seed: Annotated[int | None, typer.Option(help="Fixes every probe. Fresh by default.")] = None,
     gates: Annotated[list[str] | None, typer.Option(help="Run only these, such as CMP-03,EXC.")] = None,
     fail_fast: Annotated[bool, typer.Option("--fail-fast", help="Stop at the first failure.")] = False,
@@ -54,6 +61,8 @@ def check(
     for path, role, name in ((reference, "reference", "Model"), (candidate, "candidate", entry)):
         if os.path.isfile(path) or not os.path.exists(path):  # A pipe can be read only once.
             read_source(path, role, name)
+    if junit is not None:
+        files.write(xml := _junit_path(junit, reference, candidate, contract), unfinished(candidate))
     zygote()
     with private_output() as stderr, progress_line(stderr) as progress:
         with uncollected():
@@ -67,7 +76,8 @@ def check(
             entry=entry,
             train=train,
             strict=strict,
-            fail_fast=fail_fast,
+            fail_fast="broken" if fail_fast and fail_on is FailOn.BROKEN else fail_fast,
+            time="compiled" if time_compiled else time,
             allow_torch=allow_torch,
             contract=contract,
             save=save,
@@ -86,5 +96,16 @@ def check(
         show(report, Console(highlight=False), verbose)
     else:
         print(as_text(report, verbose))
+    if junit is not None:
+        files.write(xml, as_junit(report, ("broken", fail_on)))
     fragile = FAILED if fail_on is FailOn.FRAGILE else 0
     raise typer.Exit({"pass": 0, "fragile": fragile, "broken": FAILED, "inconclusive": INCONCLUSIVE}[report.verdict])
+
+
+def _junit_path(name: str, *inputs: str | None) -> Path:
+    path = Path(os.path.realpath(os.path.expanduser(name)))
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise UsageError(f"--junit is {name!r}; it must name a file")
+    if path.suffix.lower() == ".py" or any(other and path == Path(os.path.realpath(other)) for other in inputs):
+        raise UsageError(f"--junit would overwrite {name}; name an XML file")
+    return path

@@ -18,6 +18,7 @@ from kernelvet.judge.plan import Plan, plan_for
 from kernelvet.judge.reference import SMALL, Prepared, Reference
 from kernelvet.judge.runners import Runners
 from kernelvet.judge.trial import Trial
+from kernelvet.judge.turns import Turns
 from kernelvet.judge.words import describe
 from kernelvet.oracle.compare import Comparison, judge
 from kernelvet.oracle.expectation import Outputs
@@ -74,6 +75,7 @@ class Lab:
         self.demanded: set[Probe] = set()  # by the contract, so that a refusal is a failure
         self.patient = False  # every probe may compile for as long as the first
         self.runners: Runners | None = None
+        self.turns = Turns()
         self._control: Lab | None = None
         self._is_control = False
         self._spoiled = False
@@ -90,6 +92,7 @@ class Lab:
 
     def _ask(self, request: dict[str, Any], compiling: float = _BUILD_SECONDS, payload: int = 0) -> Execution:
         return_device_memory()
+        self.deadline += self.turns.give_way()
         loading = replace(self.limits(), seconds=self.options.timeout)
         execution = self.runner.ask(request, self.limits(compiling, payload), loading)
         self.tampering |= dict.fromkeys(execution.tampering)
@@ -161,7 +164,7 @@ class Lab:
         if self._control is None and self.runners and (control := self.runners.control()):
             self._control = Lab(self.reference, *control, self.options)
             self._control.base, self._control.model, self._control.matching_proven = self.base, self.model, True
-            self._control._is_control = True
+            self._control._is_control, self._control.turns = True, self.turns
         return self._control
 
     @contextlib.contextmanager

@@ -23,6 +23,7 @@ from kernelvet.oracle.compare import has_power
 from kernelvet.oracle.expectation import Expectation, Outputs
 from kernelvet.oracle.noise import Model
 from kernelvet.oracle.trace import record
+from kernelvet.probes import blends
 from kernelvet.probes.inputs import Inputs, derive
 from kernelvet.probes.probe import Call, Probe
 from kernelvet.probes.values import SIGNED, scaled
@@ -169,9 +170,15 @@ class Reference:
         kind = ("inputs", probe.values, probe.target, probe.dtype, layout)
         distinct = {(call.sizes, call.sample): call for call in calls or probe.calls}
         return {
-            key: self._shelf.get((*kind, key), partial(self.inputs.make, probe, call), _elements)
+            key: self._shelf.get((*kind, key), partial(self._make, probe, call), _elements)
             for key, call in distinct.items()
         }
+
+    def _make(self, probe: Probe, call: Call) -> list[Any]:
+        if call.sample not in blends.SAMPLES:
+            return self.inputs.make(probe, call)
+        first, second = self.make_inputs(probe, tuple(replace(call, sample=end) for end in blends.ENDS)).values()
+        return blends.blended(first, second, call.sample, self.device)
 
     def _runner(
         self,

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 
 from kernelvet.errors import UsageError
 from kernelvet.judge.options import Options
+from kernelvet.judge.turns import turns_on
 from kernelvet.runner.process import Runner
 from kernelvet.task.callables import CallableTask
 from kernelvet.task.candidate import Candidate, from_callable
@@ -17,6 +18,7 @@ class Runners(ExitStack):
     def __init__(self, task: Task, candidate: Candidate, options: Options) -> None:
         super().__init__()
         self._task, self._candidate, self._options = task, candidate, options
+        self.turns = self.enter_context(closing(turns_on(options.device)))
         self.usual = self._start(candidate)
 
     def _start(self, candidate: Candidate, sanitize: bool = False) -> Runner:

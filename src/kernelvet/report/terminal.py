@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Callable
 
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from kernelvet.report.model import Finding, GateResult, Report
+from kernelvet.report.model import Finding, GateResult, Report, Timing
 
 _COLOURS = {
     "pass": "green",
@@ -42,6 +43,8 @@ def show(report: Report, console: Console, verbose: bool = False) -> None:
         console.print(Text(remark, "dim"))
     for waiver in report.waivers:
         console.print(Text.assemble(("waived", "bold yellow"), ": ", waiver))
+    for label, line in _timing_lines(report.timing) if report.timing else ():
+        console.print(Text.assemble((label, "bold"), ": ", line))
     coverage = "" if report.coverage is None else f"coverage {report.coverage:.0%}, "
     summary = f" ({coverage}{report.device}, seed {report.seed}, {report.seconds:.1f} s)"
     meaning = report.reason or _MEANINGS[report.verdict]
@@ -49,9 +52,28 @@ def show(report: Report, console: Console, verbose: bool = False) -> None:
 
 
 def as_text(report: Report, verbose: bool = False) -> str:
+    return _printed(lambda console: show(report, console, verbose))
+
+
+def finding_as_text(finding: Finding) -> str:
+    return _printed(lambda console: _show_finding(finding, console)).rstrip()
+
+
+def _printed(draw: Callable[[Console], None]) -> str:
     buffer = io.StringIO()
-    show(report, Console(file=buffer, width=120, color_system=None, force_jupyter=False), verbose)
+    draw(Console(file=buffer, width=120, color_system=None, force_jupyter=False))
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+
+
+def _timing_lines(timing: Timing) -> list[tuple[str, str]]:
+    if timing.candidate is None:
+        return [("not timed", str(timing.reason))]
+    lines = [("time", f"{timing.candidate.median:g} ms a call ({timing.hardware}, {timing.candidate.calls:,} calls)")]
+    for name, over in (("eager", timing.eager), ("torch.compile", timing.compiled)):
+        if over:
+            interval = f"95% interval {over.low:.3g} to {over.high:.3g}"
+            lines.append(("speedup", f"{over.ratio:.3g} over {name}, at {over.baseline.median:g} ms ({interval})"))
+    return lines + [("timing", remark) for remark in timing.remarks]
 
 
 def _label(word: str) -> Text:

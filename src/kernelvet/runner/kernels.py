@@ -29,7 +29,7 @@ _TF32_DOT = re.compile(r"inputPrecision = \w+[^:\n]*: tensor<[\dx]*f32>")
 
 
 class Kernels:
-    """Installed once in a runner. Autotuners never time: each probe names the config to use."""
+    """Installed once in a runner. Autotuners do not time: each probe names the config to use."""
 
     def __init__(self, on_gpu: bool, compiling: Callable[[], AbstractContextManager[None]]) -> None:
         self.on_gpu = on_gpu
@@ -46,14 +46,14 @@ class Kernels:
         cpp_extension.load_inline = self._building(lean_first(cpp_extension.load_inline))
         cpp_extension.load = self._building(cpp_extension.load)
 
-    def begin(self, config: int, tune: bool) -> None:
+    def begin(self, config: int, tune: bool, retune: bool = True) -> None:
         """With `tune`, an autotuner that meets a new key runs every config once, as it would to time them."""
         self.config, self.tune = config, tune
         self.launches = self.configs = waiting.STREAMS.callers = 0
         # Entered for each launch with its tensors, to which the launch's results are added before it ends.
         self.around: Callable[[list[torch.Tensor]], AbstractContextManager[None]] | None = None
         self.launched: dict[int, Any] = {}
-        for tuner in self._tuners.values():
+        for tuner in self._tuners.values() if retune else ():
             tuner.cache.clear()
 
     def tf32_possible(self) -> bool:
@@ -137,7 +137,7 @@ class Kernels:
             call()
             return [0.0]
 
-        self.timer: Callable[..., Any] = once  # KernelBench's own test replaces it with one that really times.
+        self.timer: Callable[..., Any] = once  # Timing, and KernelBench's own test, replace it with a real one.
 
         def untimed(tuner: Any, *args: Any, **kwargs: Any) -> Any:
             return bench(tuner, *args, **kwargs) if self.tune else [0.0]

@@ -175,6 +175,10 @@ class Runner:
         self._scratch.unlock()
         return code
 
+    def stop(self) -> None:
+        """The next request starts another runner, with the same compile caches."""
+        self._end()
+
     def close(self) -> None:
         self._end()
         self._scratch.remove()

@@ -27,6 +27,7 @@ from kernelvet.runner.failures import classify
 from kernelvet.runner.kernels import Kernels
 from kernelvet.runner.resources import extension_resources, triton_resources
 from kernelvet.runner.tampering import Tampering
+from kernelvet.runner.timing.course import Course
 from kernelvet.runner.waiting import finish_launches
 from kernelvet.runner.ways import WAYS
 from kernelvet.runner.ways.ordinary import Message
@@ -78,6 +79,7 @@ def serve(connection: socket.socket) -> None:
         worker = _Worker(channel.receive(), channel)
         channel.send({"status": "ok"})
         steps = {"load": worker.load, "describe": worker.describe, "run": worker.run, "profile": worker.profile}
+        steps |= {"stage": worker.stage, "lap": worker.lap, "look": worker.look}
         while True:
             request = channel.receive()
             channel.send(steps[request["do"]](request) | {"other_stream": waiting.STREAMS.left})
@@ -122,10 +124,11 @@ class _Worker:
         self.kernels = Kernels(self.device == "cuda", channel.compiling)
         self.tampering = Tampering()
         self.build: Callable[..., Any]
+        self.course: Course
 
     def _attempt(self, step: Callable[[], Message], request: Message) -> Message:
         """Run code of the candidate's."""
-        self.kernels.begin(request.get("config", 0), request.get("tune", False))
+        self.kernels.begin(request.get("config", 0), request.get("tune", False), request.get("retune", True))
         if self.interpreter:
             self.interpreter.begin(request.get("budget", 10**9), request.get("compile", False))
         try:
@@ -188,13 +191,27 @@ class _Worker:
             return_device_memory()
         return reply
 
-    def run(self, request: Message) -> Message:
-        def build() -> Any:
-            model = construction.construct(self._builder(request), request["overrides"])
-            return construction.place(model, self.device, request["cast"], request["training"], waiting.STREAMS.one)
+    def _model(self, request: Message) -> Any:
+        model = construction.construct(self._builder(request), request["overrides"])
+        return construction.place(model, self.device, request["cast"], request["training"], waiting.STREAMS.one)
 
+    def stage(self, request: Message) -> Message:
+        def step() -> Message:
+            self.course = Course(request, lambda: self._model(request), self.device, self.kernels)
+            return {}
+
+        return self._attempt(step, request)
+
+    def lap(self, request: Message) -> Message:
+        reply = self._attempt(lambda: self.course.lap(request), request)
+        return reply | {"work": int(self.interpreter.work) if self.interpreter else 0}
+
+    def look(self, request: Message) -> Message:
+        return {"status": "ok", "tampering": self.tampering.found()}
+
+    def run(self, request: Message) -> Message:
         way = WAYS[request.get("watch", "")](request, self.device, self.kernels)
-        reply = self._attempt(lambda: way.run(build), request)
+        reply = self._attempt(lambda: way.run(lambda: self._model(request)), request)
         reply.update(way.account(), configs=self.kernels.configs, tf32_possible=self.kernels.tf32_possible())
         reply.update(has_kernels=bool(self.kernels.defined or self.kernels.libraries), tampering=self.tampering.found())
         if request["inspect"] and reply["status"] == "ok":

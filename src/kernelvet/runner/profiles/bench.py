@@ -9,7 +9,7 @@ import sys
 import time
 import types
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,11 @@ import torch
 from kernelvet.errors import one_line
 from kernelvet.runner.failures import classify
 from kernelvet.runner.kernels import Kernels
+from kernelvet.runner.settings import pytorch_defaults
 from kernelvet.runner.signals import CannotJudge, TooSlow
 from kernelvet.runner.waiting import finish_launches
 from kernelvet.task.kernelbench import constructor_arguments
-from kernelvet.tensors import SPLIT_SUMS_IN_16_BITS, Watcher, flag, map_tensors, seed_all
+from kernelvet.tensors import Watcher, map_tensors, seed_all
 
 # A part, its end ("pass", "fail", "skipped", or "broken" for a failure that no tolerance would excuse), and why.
 Outcome = tuple[str, str, str]
@@ -66,12 +67,7 @@ class Bench:
     @contextmanager
     def usual_settings(self) -> Iterator[None]:
         """PyTorch's defaults in the place of the runner's, and over them what the candidate sets on import."""
-        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-        defaults: list[tuple[Any, str, bool]] = [(cudnn, "allow_tf32", True), (cudnn, "deterministic", False)]
-        with ExitStack() as undo:
-            for setting in defaults + [(matmul, name, True) for name in SPLIT_SUMS_IN_16_BITS]:
-                with suppress(RuntimeError):  # Raised once the newer precision settings have been used.
-                    undo.enter_context(flag(*setting))
+        with pytorch_defaults():
             for statement in _settings_made(self.code):
                 with suppress(Exception):
                     exec(statement, vars(self.module))

@@ -1,0 +1,1 @@
+"""The runner's part in timing. `kernelvet.timing` is the judge's."""

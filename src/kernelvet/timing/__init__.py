@@ -1,0 +1,1 @@
+"""Timing a candidate beside its reference. docs/timing.md has the method."""
