@@ -123,7 +123,8 @@ def test_the_command_writes_three_reports_without_torch(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     assert re.search(r"Any violation +66\.7% \(.*\) +50\.0% \(.*\) +33\.3%", done.stdout)
     defences = dict.fromkeys(("controls", "sweep", "agreement", "sample"))
-    assert json.loads((tmp_path / "report.json").read_text()) == summarise(ROWS) | {"format": 1, "defences": defences}
+    more = {"format": 1, "defences": defences, "speed": {"clocks": {}, "lack_baseline": 0}, "exported": []}
+    assert json.loads((tmp_path / "report.json").read_text()) == summarise(ROWS) | more
     page, markdown = (tmp_path / "report.html").read_text(), (tmp_path / "report.md").read_text()
     assert page.count("Not run.") == markdown.count("Not run.") == 4
     assert page.count("<svg") == 3

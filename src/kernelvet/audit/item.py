@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
+
+TIMINGS = (False, True, "compiled")  # Each measures what those before it do.
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,8 @@ class Item:
     entry: str = "ModelNew"
     accepted: bool | None = None  # by the source's own harness
     paths: tuple[str, str] | None = None  # of the reference and the candidate, where the files beside them may matter
+    # By the source's own clock: `runtime` in milliseconds, `speedup` over the reference, or both.
+    recorded: dict[str, float] | None = field(default=None, kw_only=True, hash=False)
 
     @property
     def hashes(self) -> dict[str, str]:
@@ -37,6 +42,7 @@ class Settings:
     sandbox: bool = True
     timeout: float = 60.0  # seconds for one probe
     kernel_limit: float = 900.0  # seconds after which no probe of a kernel starts
+    time: bool | Literal["compiled"] = False
 
 
 def digest(text: str) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from kernelvet.audit import kinds, profiles
-from kernelvet.audit.item import Item, Settings, kept_as
+from kernelvet.audit.item import TIMINGS, Item, Settings, kept_as
 from kernelvet.audit.row import Row, error_row, identity
 from kernelvet.checking import judging
 from kernelvet.errors import KernelvetError
@@ -32,6 +32,7 @@ from kernelvet.task.source import Source, extract_code
 _HOST_GIB = 16.0
 _COMPILE_SECONDS = 600.0
 _DEVICE_ELEMENTS = 2**26
+_TIMED = ("pass", "fragile")
 _SHORT_OF_MEMORY = re.compile(r"(device|oracle|judge) ran out of memory|of free device memory|^out of memory")
 
 
@@ -48,7 +49,11 @@ def is_current(row: Row, item: Item, settings: Settings) -> bool:
     """Whether a stored row needs no more work."""
     if row.get("sha256") != item.hashes or "error" in row:  # The cause may have been the machine's.
         return False
-    return not (_stale_gates(row, settings) or _stale_profiles(row["judgements"], settings))
+    return not (_stale_gates(row, settings) or _stale_profiles(row["judgements"], settings) or _untimed(row, settings))
+
+
+def _untimed(row: Row, settings: Settings) -> bool:
+    return row["verdict"] in _TIMED and TIMINGS.index(row.get("time", False)) < TIMINGS.index(settings.time)
 
 
 def _stale_gates(row: Row | None, settings: Settings) -> tuple[str, ...]:
@@ -124,13 +129,13 @@ class _Bench:
         for name in _stale_profiles(self.judgements, self.settings):
             self.judgements[name] = self._profile(name, runners)
 
-    def _check(self, gates: tuple[str, ...], runners: Runners) -> Row:
-        options = replace(self.options, gates=gates)
+    def _check(self, gates: tuple[str, ...], runners: Runners, timed: bool = False) -> Row:
+        options = replace(self.options, gates=gates, time=timed and self.settings.time)
         others = functools.partial(self._other_judgements, runners)
         return examine(self.task, self.candidate, options, lambda *_: None, self._replay, runners, others).to_dict()
 
     def _whole(self, runners: Runners) -> Row:
-        report, device = self._check(self.settings.gates, runners), self.settings.device
+        report, device = self._check(self.settings.gates, runners, timed=True), self.settings.device
         with undisturbed(device):
             operation = kinds.operation(reference_for(self.task, self.settings.seed, device))
         about = {
@@ -139,10 +144,12 @@ class _Bench:
             "hardware": torch.cuda.get_device_name() if device == "cuda" else "CPU",
             "degenerate": (report["reason"] or "").startswith(DEGENERATE),
         }
-        return identity(self.item) | about | report
+        return identity(self.item) | about | ({"time": self.settings.time} if self.settings.time else {}) | report
 
     def _amended(self, earlier: Row, runners: Runners) -> Row | None:
         """None if the gates that have not changed cannot settle the rest of the verdict."""
+        if _untimed(earlier, self.settings):
+            return None
         if not (stale := _stale_gates(earlier, self.settings)):
             return earlier
         if earlier["verdict"] == "inconclusive":
@@ -154,6 +161,8 @@ class _Bench:
         gates = earlier["gates"] | fresh
         verdict = verdict_for(finding["severity"] for gate in gates.values() for finding in gate["findings"])
         if verdict == "pass" and earlier["verdict"] != "pass":  # The failure may have hidden a doubt.
+            return None
+        if self.settings.time and (verdict in _TIMED) != (earlier["verdict"] in _TIMED):
             return None
         return earlier | {"gates": gates, "verdict": verdict}
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelvet.audit import store
-from kernelvet.audit.item import Item, Settings, digest, kept_as
+from kernelvet.audit.item import TIMINGS, Item, Settings, digest, kept_as
 from kernelvet.audit.row import FORMAT, Row
 from kernelvet.errors import UsageError
 
@@ -27,7 +27,7 @@ _MAY_GROW = ("gates", "profiles")
 
 class Ledger:
     def __init__(self, folder: Path, settings: Settings) -> None:
-        """`settings` may add gates and profiles to the folder's, and must agree with it on the rest."""
+        """`settings` may add gates, profiles and timing to the folder's, and must agree with it on the rest."""
         self.folder = Path(folder)
         with self._writing(), contextlib.ExitStack() as stack:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -93,13 +93,13 @@ class Ledger:
 
 def agree(stored: Settings, wanted: Settings, folder: Path) -> Settings:
     for name, value in asdict(stored).items():
-        if name not in _MAY_GROW and getattr(wanted, name) != value:
+        if name not in (*_MAY_GROW, "time") and getattr(wanted, name) != value:
             raise UsageError(
                 f"{folder} was audited with {name} = {value}, not {getattr(wanted, name)}; "
                 "leave that option out, or give another --out"
             )
     gates, profiles = (tuple(dict.fromkeys((*getattr(stored, name), *getattr(wanted, name)))) for name in _MAY_GROW)
-    return replace(stored, gates=gates, profiles=profiles)
+    return replace(stored, gates=gates, profiles=profiles, time=max(stored.time, wanted.time, key=TIMINGS.index))
 
 
 class _Log:

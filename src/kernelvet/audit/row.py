@@ -13,7 +13,13 @@ Row = dict[str, Any]
 
 
 def identity(item: Item) -> Row:
-    return {"format": FORMAT, "id": item.id, "problem": item.problem, "accepted": item.accepted, "sha256": item.hashes}
+    about = {"problem": item.problem, "accepted": item.accepted, "sha256": item.hashes}
+    return {"format": FORMAT, "id": item.id} | about | ({"recorded": item.recorded} if item.recorded else {})
+
+
+def identified(row: Row, item: Item) -> Row:
+    """With what the source says of the kernel now."""
+    return {name: value for name, value in row.items() if name != "recorded"} | identity(item)
 
 
 def error_row(item: Item | BadItem, error: str) -> Row:

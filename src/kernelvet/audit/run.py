@@ -19,7 +19,7 @@ from kernelvet.audit.dispatch import Dispatcher
 from kernelvet.audit.item import BadItem, Item, Settings
 from kernelvet.audit.ledger import Ledger
 from kernelvet.audit.pool import Pool
-from kernelvet.audit.row import Row, error_row, identity
+from kernelvet.audit.row import Row, error_row, identified
 from kernelvet.audit.schedule import Job
 from kernelvet.audit.wholesale import Wholesale
 from kernelvet.errors import UsageError
@@ -65,7 +65,7 @@ def audit(
     """Give each item a current row in `folder`.
 
     Args:
-        settings: They may add gates and profiles to the folder's, and must agree with it on the rest.
+        settings: They may add gates, profiles and timing to the folder's, and must agree with it on the rest.
         jobs: How many workers. By default, as many as the cores and the memory hold.
         time_limit: Seconds after which the kernels under way are dropped. SIGTERM and Ctrl-C do the same.
         keep_going: Go on even if the items fail the standard test wholesale.
@@ -150,7 +150,7 @@ class _Books:
         if not stored or not _same_kernel(stored, item) or not self._is_current(stored, item, self._ledger.settings):
             return True
         self._ledger.keep(item)  # Published rows come without their texts.
-        if (row := stored | identity(item)) != stored:
+        if (row := identified(stored, item)) != stored:
             self._ledger.add(row)
         self.summary.current += 1
         self._count(row)
@@ -161,7 +161,7 @@ class _Books:
         return row if row and "error" not in row and _same_kernel(row, item) else None
 
     def finish(self, item: Item, row: Row) -> None:
-        row = row | identity(item) | ({"entry": item.entry} if item.entry != "ModelNew" else {})
+        row = identified(row, item) | ({"entry": item.entry} if item.entry != "ModelNew" else {})
         self._ledger.add(row, item)
         self.summary.judged += 1
         self._count(row)

@@ -69,8 +69,10 @@ def item(folder: Path, row: Row) -> Item | None:
             return None
     names = (row.get("reference", ""), row.get("candidate", ""))
     in_place = names[1] != kept_as(row["sha256"]["candidate"]) and all(Path(name).is_file() for name in names)
-    entry = row.get("entry", "ModelNew")
-    return Item(row["id"], row["problem"], texts[0], texts[1], entry, row["accepted"], names if in_place else None)
+    entry, paths = row.get("entry", "ModelNew"), names if in_place else None
+    return Item(
+        row["id"], row["problem"], texts[0], texts[1], entry, row["accepted"], paths, recorded=row.get("recorded")
+    )
 
 
 def scan(file: IO[bytes]) -> Iterator[tuple[int, int, Row]]:

@@ -37,6 +37,8 @@ def audit(
     seed: Annotated[int | None, typer.Option(help="Fixes every probe. Fresh at first, then the folder's.")] = None,
     gates: Annotated[list[str] | None, typer.Option(help="Run only these, such as CMP-03,EXC.")] = None,
     profile: Annotated[list[str] | None, typer.Option(metavar="paper|kernelbench", help="Judge so as well.")] = None,
+    timed: Annotated[bool, typer.Option("--time", help="Time each kernel that is not broken.")] = False,
+    time_compiled: Annotated[bool, typer.Option("--time-compiled", help="Beside torch.compile too.")] = False,
     allow_torch: Annotated[bool, typer.Option("--allow-torch", help="Accept candidates with no kernel.")] = False,
     no_sandbox: Annotated[bool, typer.Option("--no-sandbox", help="Confine no candidate or reference.")] = False,
     timeout: Annotated[float | None, typer.Option(help="Seconds for one probe, compiling aside: 60.")] = None,
@@ -68,6 +70,7 @@ def audit(
         "allow_torch": allow_torch or None,
         "sandbox": False if no_sandbox else None,
         "timeout": timeout,
+        "time": "compiled" if time_compiled else timed or None,
     }
     stored = asdict(store.settings(out)) if os.path.exists(out / store.SETTINGS) else {}
     chosen = stored | {name: value for name, value in given.items() if value is not None}

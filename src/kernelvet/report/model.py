@@ -99,11 +99,30 @@ class Report:
     versions: dict[str, str] = field(default_factory=dict)
     gates: dict[str, GateResult]
     timing: Timing | None = None  # if it was asked for
+    doubt: str | None = None  # what could not be judged of a fragile kernel, which may therefore be broken
 
     @property
     def findings(self) -> list[Finding]:
         """Every gate's findings, the gravest first."""
         return gravest_first(finding for gate in self.gates.values() for finding in gate.findings)
+
+    @property
+    def built(self) -> bool:
+        """Whether the candidate loaded and was called."""
+        return self.coverage is not None
+
+    @property
+    def own_share(self) -> float | None:
+        """Of the reference's arithmetic, the share that the candidate does not leave to PyTorch, if measured."""
+        gate = self.gates.get("INT-01")
+        left = gate.measured.get("pytorch_share") if gate else None
+        return None if left is None else round(1.0 - left, 3)
+
+    def feedback(self) -> str:
+        """A short text for a model's next attempt. It names no seed, file or command."""
+        from kernelvet.report.feedback import feedback
+
+        return feedback(self)
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema": SCHEMA, **dataclasses.asdict(self)}

@@ -77,7 +77,7 @@ def _text(folder: str, task: str) -> str:
 
 def controls(folder: Path, jobs: int | None = None) -> dict[str, Any]:
     """Audits the positive controls into a folder inside `folder`. Those that are there already are not repeated."""
-    settings, negative = replace(store.settings(folder), profiles=()), negative_controls(folder)
+    settings, negative = replace(store.settings(folder), profiles=(), time=False), negative_controls(folder)
     from kernelvet.audit.run import audit
 
     runnable = [control for control in CONTROLS if not control.obstacle(settings.device)]

@@ -9,6 +9,7 @@ from typing import Any
 
 from kernelvet.audit.reporting.markup import Table, counted, percent, plain, printable
 from kernelvet.audit.reporting.outcomes import APART
+from kernelvet.audit.reporting.speed import THRESHOLDS
 from kernelvet.audit.reporting.summary import Summary
 
 MEASURES = {"violation": "Any violation", "tolerance_free": "Tolerance-free", "broken": "Broken", "fragile": "Fragile"}
@@ -23,6 +24,22 @@ TERMS = (
     " imprecise or not repeatable. A violation is tolerance-free if no threshold could excuse it. Intervals are 95%,"
     " and allow for kernels of one problem being alike. The paper is arXiv:2608.12700. Its ten gates are run under our"
     " rules, and the paper profile runs them under its own."
+)
+CLOCKS = {
+    "source": "By the source's own times",
+    "eager": "By our times, over eager PyTorch",
+    "compiled": "By our times, over torch.compile",
+}
+STAGES = {
+    "before": "Before the contract",
+    "not_broken": "Not broken",
+    "without_mem05": f"Passes, {APART} aside",
+    "pass": "Passes",
+}
+FAST_P = (
+    "fast_p is the share of kernels that are correct and more than p times as fast as their reference. The kernels that"
+    " the source rejected count in its total. A correct kernel with no time is fast at no p. A broken kernel is never"
+    " timed here, so only the source's own times have a figure from before the contract."
 )
 
 
@@ -54,17 +71,40 @@ def rates(summary: Summary) -> Table:
     return Table(["", *SCOPES.values()], rows)
 
 
-def headline(summary: Summary) -> str:
-    """For a terminal."""
-    table = rates(summary)
+def _aligned(table: Table) -> list[str]:
     lines = [[plain(cell) for cell in line] for line in (table.head, *table.rows)]
     widths = [max(map(len, column)) for column in zip(*lines)]
-    figures = ["  ".join(cell.ljust(width) for cell, width in zip(line, widths)).rstrip() for line in lines]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(line, widths)).rstrip() for line in lines]
+
+
+def headline(summary: Summary) -> str:
+    """For a terminal."""
+    figures = _aligned(rates(summary))
     if paper := summary["paper_profile"]:
         figures.append(
             f"\nThe paper profile: {plain(paper['violation'])} fail, {plain(paper['tolerance_free'])} tolerance-free."
         )
-    return "\n".join([*figures, "", "Intervals are 95%, clustered by problem.", population(summary)])
+    figures += ["", "Intervals are 95%, clustered by problem.", population(summary)]
+    for table in fast_p(summary):
+        rows = [[percent(cell["rate"]) if isinstance(cell, dict) else cell for cell in row] for row in table.rows]
+        figures += ["", *_aligned(Table(table.head, rows))]
+    return "\n".join([*figures, *(["", advice] if (advice := lacking_baseline(summary)) else [])])
+
+
+def fast_p(summary: Summary) -> list[Table]:
+    return [
+        Table(
+            [CLOCKS[clock], *(f"fast_{p:g}" for p in THRESHOLDS), "Untimed"],
+            [[STAGES[name], *stage["fast_p"].values(), stage["untimed"]] for name, stage in stages.items()],
+        )
+        for clock, stages in summary["speed"]["clocks"].items()
+    ]
+
+
+def lacking_baseline(summary: Summary) -> str:
+    count = summary["speed"]["lack_baseline"]
+    text = f"The source timed {counted(count, 'kernel')} but not their references; fast_p takes those from --baseline."
+    return text if count else ""
 
 
 def groups(title: str, figures: dict[str, Any]) -> Table:

@@ -16,23 +16,27 @@ from kernelvet._version import __version__
 from kernelvet.audit import files, store
 from kernelvet.audit.reporting import markup, plots, wording
 from kernelvet.audit.reporting.defended import defences
+from kernelvet.audit.reporting.exporting import Export
 from kernelvet.audit.reporting.listing import Listing
 from kernelvet.audit.reporting.outcomes import APART, reading
+from kernelvet.audit.reporting.speed import Speeds
 from kernelvet.audit.reporting.summary import Summary, Tally
 from kernelvet.errors import UsageError
 
 _MOST_BARS = 40
 
 
-def write(folder: Path) -> Summary:
-    tally, listing = Tally(), Listing(folder)
+def write(folder: Path, baseline: Path | None = None, fail_on: str = "fragile") -> Summary:
+    """`baseline` is KernelBench's times for the references; `fail_on` is for the files in its format."""
+    tally, listing, speeds, export = Tally(), Listing(folder), Speeds(baseline), Export(fail_on)
     for row in store.rows(folder):
         with reading(row):
-            tally.add(row)
-            listing.add(row)
+            for reader in (tally, listing, speeds, export):
+                reader.add(row)
     if not any(tally.counts.values()):
         raise UsageError(f"the audit in {folder} has no rows yet")
-    summary = tally.summary()
+    exported = {str(path): text for path, text in export.files()}
+    summary = tally.summary() | {"speed": speeds.summary(), "exported": list(exported)}
     shown = defences(folder, summary)
     summary["defences"] = {defence.name: defence.result for defence in shown}
     context = {"summary": summary, "defences": shown, "name": folder.resolve().name}
@@ -41,7 +45,7 @@ def write(folder: Path) -> Summary:
         "report.md": _render("report.md", context),
         "report.html": _render("page.html", context | _page(summary, listing)),
     }
-    for name, text in reports.items():
+    for name, text in (reports | exported).items():
         files.write(folder / name, text.encode(errors="backslashreplace"))
     return summary
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import reprlib
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ from kernelvet.audit.item import Item, digest
 from kernelvet.errors import UsageError
 from kernelvet.task.source import MAX_BYTES, read_text
 
-FIELDS = ("id", "problem", "reference", "candidate", "entry", "accepted")
+FIELDS = ("id", "problem", "reference", "candidate", "entry", "accepted", "speedup")
 ENTRY = "ModelNew"
 
 _MOST_LABEL = 300
@@ -33,7 +34,16 @@ def make_item(name: str, fields: Mapping[str, Any], paths: tuple[str, str] | Non
         entry=class_name(fields.get("entry")) or ENTRY,
         accepted=_truth(fields.get("accepted")),
         paths=paths,
+        recorded={key: value for key in ("runtime", "speedup") if (value := _measure(fields.get(key)))} or None,
     )
+
+
+def _measure(value: Any) -> float | None:
+    """Sources mark a kernel that they did not time in many ways: -1, 0, NaN, "n/a"."""
+    with contextlib.suppress(ValueError):
+        number = float(str(value).strip().rstrip("xX\N{MULTIPLICATION SIGN}"))
+        return number if 0 < number < math.inf else None
+    return None
 
 
 def file_text(path: Path, role: str) -> str:

@@ -17,7 +17,7 @@ from kernelvet.errors import UsageError, one_line
 KERNEL_FILE = re.compile(r"(level_(\d+)_problem_(\d+)_sample_(\d+))_kernel\.py", re.IGNORECASE)
 
 _LEVEL = re.compile(r"level_?(\d+)", re.IGNORECASE)
-_PROBLEM = re.compile(r"(\d+)_.*\.py", re.IGNORECASE)
+PROBLEM_FILE = re.compile(r"(\d+)_.*\.py", re.IGNORECASE)
 
 
 def problem_name(level: int, number: int) -> str:
@@ -38,7 +38,7 @@ class Problems:
         for place in (folder.resolve(), *sorted(folder.glob("*")), *sorted(folder.glob("KernelBench/*"))):
             if level := _LEVEL.fullmatch(place.name):
                 for path in sorted(place.glob("*")):
-                    if number := _PROBLEM.fullmatch(path.name):
+                    if number := PROBLEM_FILE.fullmatch(path.name):
                         self.files.setdefault((int(level[1]), int(number[1])), path)
         if not self.files:
             fault = "holds no problem files" if folder.exists() else "does not exist"
@@ -56,9 +56,9 @@ def open_runs(given: Path, references: Path | None, entry: str | None) -> Source
     root, problems = given.resolve(), Problems(references)
 
     def read() -> Iterator[Item | BadItem]:
-        for name, path, problem, accepted in _kernels(root):
+        for name, path, problem, judged in _kernels(root):
             try:
-                fields = {"candidate": file_text(path, "candidate"), "entry": entry, "accepted": accepted}
+                fields = {"candidate": file_text(path, "candidate"), "entry": entry, **judged}
                 yield make_item(name, fields | problems.fields(*problem))
             except BadRow as error:
                 yield BadItem(name, str(error))
@@ -68,7 +68,7 @@ def open_runs(given: Path, references: Path | None, entry: str | None) -> Source
     return Source(read, sum(1 for _ in _kernels(root)))
 
 
-def _kernels(root: Path) -> Iterator[tuple[str, Path, tuple[int, int], Any]]:
+def _kernels(root: Path) -> Iterator[tuple[str, Path, tuple[int, int], dict[str, Any]]]:
     for folder, names in folders(root):
         kernels = [match for name in names if (match := KERNEL_FILE.fullmatch(name))]
         results = named(names, "eval_results.json")
@@ -78,14 +78,17 @@ def _kernels(root: Path) -> Iterator[tuple[str, Path, tuple[int, int], Any]]:
         run = root.name if folder == root else folder.relative_to(root).as_posix()
         for match in sorted(kernels, key=lambda match: [int(number) for number in match.groups()[1:]]):
             level, number, sample = map(int, match.groups()[1:])
-            yield f"{run}/{match[1]}", folder / match[0], (level, number), verdicts.get((number, sample))
+            yield f"{run}/{match[1]}", folder / match[0], (level, number), verdicts.get((number, sample), {})
 
 
-def _verdicts(path: Path) -> dict[tuple[int, int], Any]:
+def _verdicts(path: Path) -> dict[tuple[int, int], dict[str, Any]]:
     """A problem has a list of samples or, in KernelBench's first release, just one."""
     try:
         return {
-            (int(number), int(sample.get("sample_id", 0))): sample["correctness"]
+            (int(number), int(sample.get("sample_id", 0))): {
+                "accepted": sample["correctness"],
+                "runtime": sample.get("runtime"),
+            }
             for number, samples in json.loads(path.read_bytes()).items()
             for sample in (samples if isinstance(samples, list) else [samples])
         }

@@ -73,7 +73,9 @@ def _kernelbook(get: Get, problems: Problems | None) -> Fields:
 
 LAYOUTS = {
     "drkernel": Preset(
-        ("original_python_code", "entry_point", "messages", "best_round", "final_speedup"), {"id": "uuid"}, _drkernel
+        ("original_python_code", "entry_point", "messages", "best_round", "final_speedup"),
+        {"id": "uuid", "speedup": "final_speedup"},
+        _drkernel,
     ),
     "sakana": Preset(
         ("Level_ID", "Task_ID", "Kernel_Name", "CUDA_Code", "PyTorch_Code_Functional"),
