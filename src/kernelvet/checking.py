@@ -29,6 +29,8 @@ from kernelvet.runner.spawn import zygote
 from kernelvet.task import terms
 from kernelvet.task.callables import CallableTask
 from kernelvet.task.candidate import Candidate, from_callable
+from kernelvet.task.formats.listed import ListedTask
+from kernelvet.task.formats.loading import load_packed
 from kernelvet.task.kernelbench import KernelBenchTask
 from kernelvet.task.source import read_source
 from kernelvet.task.task import Task
@@ -52,6 +54,7 @@ def check(
     gates: str | Iterable[str] | None = None,
     contract: Contract | str | os.PathLike[str] | None = None,
     entry: str = "ModelNew",
+    workload: str | os.PathLike[str] | None = None,
     train: bool = False,
     strict: bool = False,
     fail_fast: bool | Literal["broken"] = False,
@@ -70,7 +73,8 @@ def check(
     """Hold a candidate kernel to a reference.
 
     Args:
-        reference: A KernelBench task, as a path or as source text; or a function or module. It runs in this process.
+        reference: A KernelBench task, as a path or as source text; a GPU MODE task.yml or a FlashInfer-Bench
+            definition's .json; or a function or module. It runs in this process.
         candidate: A path or source text (a model's whole reply will do); or a function or module, if the reference
             is one. It runs in another process.
         inputs: For a callable reference: example arguments, or a function that draws them.
@@ -79,6 +83,7 @@ def check(
         gates: Ids or families, such as "CMP-03,EXC". By default, all.
         contract: A `Contract`, or its TOML file.
         entry: The class that the candidate's source defines.
+        workload: For a FlashInfer-Bench definition: the file of its workloads.
         train: Demand right gradients even if the candidate defines no backward.
         strict: Count notes as failures.
         fail_fast: Stop at the first failure; with "broken", at the first that makes the verdict so.
@@ -135,7 +140,9 @@ def check(
     zygote()
     with judging:
         with undisturbed("cpu"):
-            task, loaded = _load(reference, candidate, inputs, entry)
+            others = inputs is not None or entry != "ModelNew"
+            packed = load_packed(reference, candidate, workload, options.device, others)
+            task, loaded = packed or _load(reference, candidate, inputs, entry)
             terms.bind(task, agreed)
         replay = _replay(task, loaded, options, contract)
         with Runners(task, loaded, options) as runners:
@@ -189,6 +196,7 @@ def _replay(task: Task, candidate: Candidate, options: Options, contract: object
         "device": options.device,
         "seed": options.seed,
         "entry": None if candidate.entry == "ModelNew" else candidate.entry,
+        "workload": task.workload if isinstance(task, ListedTask) else None,
         "arch": options.arch and f"sm_{options.arch}",
         "train": options.train or None,
         "strict": options.strict or None,
@@ -199,6 +207,7 @@ def _replay(task: Task, candidate: Candidate, options: Options, contract: object
     }
     given = {name: value for name, value in settings.items() if value is not None}
     on_disk = isinstance(task, KernelBenchTask) and task.source.path and candidate.source and candidate.source.path
+    on_disk = on_disk or (isinstance(task, ListedTask) and candidate.name != "<candidate>")
     if on_disk and not isinstance(contract, Contract):
         files = [f"./{name}" if name.startswith("-") else name for name in (task.name, candidate.name)]
         named = {f"--{name.replace('_', '-')}": value for name, value in given.items()}

@@ -233,7 +233,7 @@ def _coverage(lab: Lab) -> float | None:
 
 def _remarks(lab: Lab) -> list[str]:
     """How the check was made, where that limits what it shows."""
-    remarks = []
+    remarks = list(lab.reference.task.remarks)
     if lab.options.device == "cpu":
         arch = lab.options.arch or DEFAULT_ARCH
         remarks.append(f"On a CPU, Triton kernels are interpreted and compiled for sm_{arch}; races do not show.")

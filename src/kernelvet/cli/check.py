@@ -28,8 +28,8 @@ class FailOn(enum.StrEnum):
 
 
 def check(
-    reference: Annotated[str, typer.Argument(help="A file with Model, get_inputs and get_init_inputs.")],
-    candidate: Annotated[str, typer.Argument(help="A file with ModelNew, or a model's reply that holds one.")],
+    reference: Annotated[str, typer.Argument(help="A KernelBench task, a task.yml or a definition's .json.")],
+    candidate: Annotated[str, typer.Argument(help="A file or reply with ModelNew, a submission or a solution.")],
     device: Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="Where the candidate runs.")] = "auto",
     json: Annotated[bool, typer.Option("--json", help="Print the report as one JSON object.")] = False,
     junit: Annotated[str | None, typer.Option(metavar="FILE", help="Also write the report as JUnit XML.")] = None,
@@ -48,6 +48,7 @@ def check(
     sanitize: Annotated[bool, typer.Option("--sanitize", help="Also run compute-sanitizer.")] = False,
     sandbox: Annotated[bool, typer.Option(help="Confine the candidate as far as Linux allows.")] = True,
     entry: Annotated[str, typer.Option(help="The candidate's class.")] = "ModelNew",
+    workload: Annotated[str | None, typer.Option(metavar="FILE", help="A FlashInfer-Bench workload file.")] = None,
     arch: Annotated[str | None, typer.Option(help="The architecture to fit, such as sm_89.")] = None,
     timeout: Annotated[float, typer.Option(help="Seconds for one probe, compiling aside.")] = 60.0,
     time_limit: Annotated[float, typer.Option(help="Seconds after which no probe starts.")] = 900.0,
@@ -74,6 +75,7 @@ def check(
             seed=seed,
             gates=gates or None,
             entry=entry,
+            workload=workload,
             train=train,
             strict=strict,
             fail_fast="broken" if fail_fast and fail_on is FailOn.BROKEN else fail_fast,

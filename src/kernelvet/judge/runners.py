@@ -10,7 +10,6 @@ from kernelvet.judge.turns import turns_on
 from kernelvet.runner.process import Runner
 from kernelvet.task.callables import CallableTask
 from kernelvet.task.candidate import Candidate, from_callable
-from kernelvet.task.kernelbench import KernelBenchTask
 from kernelvet.task.task import Task
 
 
@@ -35,7 +34,7 @@ class Runners(ExitStack):
 
     def control(self) -> tuple[Runner, bool] | None:
         """A runner that holds the reference, and whether that is a module whose constructor has already run."""
-        if isinstance(self._task, KernelBenchTask):
+        if self._task.source:
             return self._start(Candidate(self._task.name, self._task.source, "Model")), False
         assert isinstance(self._task, CallableTask)
         try:

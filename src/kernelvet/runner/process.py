@@ -57,6 +57,7 @@ class Runner:
             "entry": candidate.entry,
             "pickled": candidate.pickled,
         }
+        self._withheld = candidate.withheld
         self._device, self._arch, self._confine, self._sanitize = device, arch, confine, sanitize
         self._one_stream = source is not None and not sanitize and keeps_to_one_stream(source.code)
         self._scratch = Scratch(self._folder)
@@ -104,7 +105,7 @@ class Runner:
                 return Execution("unjudged", "compute-sanitizer is not installed")
             self._log = sanitizer.Log(scratch / f".sanitizer-{os.urandom(4).hex()}.log")
             command, variables = sanitizer.command(tool, self._log.path), sanitizer.environment(variables)
-        readable = view.plan(filter(None, (str(scratch), self._folder))) if layers else {}
+        readable = view.plan(filter(None, (str(scratch), self._folder)), *self._withheld) if layers else {}
         plan = {"layers": layers, "view": readable, "command": command}
         common = {"scratch": str(scratch), "environment": variables}
         limits = Limits(seconds, 0, sys.maxsize)
