@@ -40,6 +40,7 @@ def bind(task: Task, contract: Contract) -> None:
     arguments = task.argument_names or [task.argument_name(index) for index in range(8)]
     settings = [knob.removeprefix(ARGUMENT) for knob in task.settings(OWN)] if contract.fixed else []
     task.limits = {**task.limits, **limits}
+    task.listed = [case for case in task.listed if all(limits[k].allows(v) for k, v in case if k in limits)]
     task.contract = dataclasses.replace(
         contract,
         ranges={_known("argument", name, arguments): ends for name, ends in contract.ranges.items()},

@@ -16,7 +16,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from kernelvet.contract import Limit
-from kernelvet.errors import UnusableReference, UsageError
+from kernelvet.errors import UnusableReference, UsageError, one_line
 from kernelvet.task.formats.documents import Field, from_yaml
 from kernelvet.task.formats.harness import BUFFER
 from kernelvet.task.formats.listed import Case, ListedTask
@@ -106,11 +106,11 @@ class GpuModeTask(ListedTask):
         super().__init__(source, namespace)
         self.constructor = [""]  # what holds the items of `data`, once that has been drawn
         self._unread: set[int] = set()  # by their place among the tensors of `data`
+        cheapest = self.choose(self.packed["cases"], device)
         try:
-            cheapest = self.choose(self.packed["cases"], device)
-        except _Unfit as unfit:
-            raise UnusableReference(f"the input of {self.name} {unfit}") from None
-        self._find_unread(cheapest)
+            self._find_unread(cheapest)
+        except (Exception, SystemExit) as error:
+            raise UnusableReference(f"the reference {self.name} fails on its own inputs: {one_line(error)}") from None
         columns = {name: [case.get(name) for case in self.cases] for name in self.own}
         columns = {name: values for name, values in columns.items() if all(type(v) is int and v > 0 for v in values)}
         self.knobs = {name: self.own[name] for name in columns}
@@ -135,7 +135,7 @@ class GpuModeTask(ListedTask):
                 return {BUFFER: content, "dtype": dtype_name(tensor.dtype), **layout}
 
             if not tensors_in(data := map_tensors(described, self._generate(case, uses))):
-                raise _Unfit("holds no tensor with values")
+                raise self._unfit("holds no tensor with values")
             return list(data) if self.constructor[0] else [data]
 
         return inputs
@@ -149,14 +149,17 @@ class GpuModeTask(ListedTask):
             data = self.module.generate_input(**spec)
         for path, leaf in leaves(data, "data"):
             if not isinstance(leaf, torch.Tensor | int | float | str | None):
-                raise _Unfit(f"has a {type(leaf).__name__} in {path}; only tensors, numbers and text can be passed")
+                raise self._unfit(f"has a {type(leaf).__name__} in {path}; only tensors, numbers and text are served")
             if isinstance(leaf, torch.Tensor) and dtype_name(leaf.dtype) not in _DTYPES:
-                raise _Unfit(f"has {dtype_name(leaf.dtype)} in {path}, a dtype that kernelvet does not serve")
+                raise self._unfit(f"has {dtype_name(leaf.dtype)} in {path}, a dtype that kernelvet does not serve")
         spread = type(data) in (tuple, list)
         self.constructor[0] = type(data).__name__ if spread else ""
         if not self.argument_names:
             self.argument_names = _item_names(self.packed["files"][_REFERENCE], len(data)) if spread else ("data",)
         return data
+
+    def _unfit(self, why: str) -> UnusableReference:
+        return UnusableReference(f"the input of {self.name} {why}")
 
     def _find_unread(self, case: Case) -> None:
         uses = _Uses()
@@ -174,10 +177,6 @@ class GpuModeTask(ListedTask):
         files = {**self.packed["files"], _REFERENCE: _WITHHELD, name: submission.code}
         packed = {"format": "gpumode", "flat": True, "file": name, "function": "custom_kernel", "files": files}
         return pack(submission.name, "candidate", packed)
-
-
-class _Unfit(BaseException):
-    """No case will do."""
 
 
 def _common(values: list[int]) -> Limit:

@@ -108,6 +108,8 @@ class ListedTask(Task):
                 cost = self._cost(self.cases[index], elements if costs else _LARGEST[device])
             except _TooLarge:
                 reasons[index] = too_large
+            except UnusableReference:
+                raise
             except (Exception, SystemExit) as error:
                 reasons[index] = one_line(error)
             else:
