@@ -63,7 +63,7 @@ def check(
         if os.path.isfile(path) or not os.path.exists(path):  # A pipe can be read only once.
             read_source(path, role, name)
     if junit is not None:
-        files.write(xml := _junit_path(junit, reference, candidate, contract), unfinished(candidate))
+        files.write(xml := _junit_path(junit, reference, candidate, contract, workload), unfinished(candidate))
     zygote()
     with private_output() as stderr, progress_line(stderr) as progress:
         with uncollected():
