@@ -3,7 +3,7 @@
     python benchmarks/reward_latency.py [--device cuda] [--kernels 32] [--ladder graded]
 
 Every kernel has its own text and meets an empty compile cache. The tasks come in groups, as a trainer's rollouts do, so
-a group's first reward also pays for the oracle. It prints one JSON object, and exits 1 if a kernel was not found broken.
+a group's first reward also pays for the oracle. It prints JSON, and exits 1 unless every kernel was broken.
 """
 
 from __future__ import annotations

@@ -13,7 +13,8 @@ pytest.importorskip("fastapi")
 import httpx
 
 from kernelvet.server import guard, listening
-from kernelvet.server.desk import Desk, Policy
+from kernelvet.server.desk import Desk
+from kernelvet.server.policy import Policy
 from kernelvet.server.store import Store
 
 TOKEN = "0123456789abcdef"
@@ -24,7 +25,8 @@ def body(name, code="", **more):
 
 
 class Site:
-    def __init__(self, client, crew, desk, store, threads):
+    def __init__(self, client, crew, desk, store, threads, server):
+        self.handlers = server.server_state.tasks
         self.client, self.crew, self.desk, self.store, self.threads = client, crew, desk, store, threads
 
     def post(self, name, code="", **more):
@@ -52,12 +54,12 @@ def serving(path, workers=1, queue=8, keep=100, token=None, fragile_is_correct=F
         client = stack.enter_context(httpx.Client(base_url=url, timeout=60, trust_env=False, verify=False))
         store = stack.enter_context(contextlib.closing(Store(path, keep)))
         service = stack.enter_context(contextlib.closing(service_of(crew := Crew(workers))))
-        policy = Policy(settings=SETTINGS, fragile_is_correct=fragile_is_correct, fail_fast=False)
+        policy = Policy(settings=SETTINGS, fragile_is_correct=fragile_is_correct)
         server = listening.Server(desk := Desk(service, store, policy, queue), token)
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         try:
             until(lambda: server.started or not thread.is_alive(), 60)
-            yield Site(client, crew, desk, store, threads)
+            yield Site(client, crew, desk, store, threads, server)
         finally:
             server.should_exit = True
             thread.join()

@@ -206,8 +206,8 @@ def _replay(task: Task, candidate: Candidate, options: Options, contract: object
         "contract": os.fspath(contract) if isinstance(contract, str | os.PathLike) else contract,
     }
     given = {name: value for name, value in settings.items() if value is not None}
-    on_disk = isinstance(task, KernelBenchTask) and task.source.path and candidate.source and candidate.source.path
-    on_disk = on_disk or (isinstance(task, ListedTask) and candidate.name != "<candidate>")
+    paired = isinstance(task, KernelBenchTask) and task.source.path and candidate.source and candidate.source.path
+    on_disk = paired or (isinstance(task, ListedTask) and candidate.name != "<candidate>")
     if on_disk and not isinstance(contract, Contract):
         files = [f"./{name}" if name.startswith("-") else name for name in (task.name, candidate.name)]
         named = {f"--{name.replace('_', '-')}": value for name, value in given.items()}

@@ -133,6 +133,7 @@ def test_a_task_outlives_its_client_and_half_a_body_is_no_task(site, capfd):
         site.crew.held("go")
     content = json.dumps(body("b")).encode()
     raw(site, f"Content-Length: {len(content) + 1}", content).close()
+    until(lambda: not site.handlers, 30)
     site.crew.release("go")
     until(lambda: site.status("a")["status"] == "completed", 60)
     assert list(site.crew.calls) == ["a"] and site.client.get("/status/b").status_code == 404

@@ -28,6 +28,7 @@ def serve(
     queue: Annotated[int, typer.Option(min=1, max=10**5, help="How many tasks may be unfinished.")] = 1024,
     fail_on: Annotated[FailOn, typer.Option(help="The mildest verdict that is not correct.")] = FailOn.FRAGILE,
     fail_fast: Annotated[bool, typer.Option("--fail-fast", help="Stop a check once it is not correct.")] = False,
+    brief: Annotated[bool, typer.Option("--brief", help="Leave the report, and so the seed, out of replies.")] = False,
     device: Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="Where the candidates run.")] = "auto",
     seed: Annotated[int | None, typer.Option(help="Fixes every probe. Fresh at each start by default.")] = None,
     gates: Annotated[list[str] | None, typer.Option(help="Run only these, such as CMP-03,EXC.")] = None,
@@ -48,7 +49,8 @@ def serve(
     from kernelvet.audit.run import check_limits
     from kernelvet.server import guard, listening
     from kernelvet.server.bodies import LONGEST_TIMEOUT
-    from kernelvet.server.desk import Desk, Policy
+    from kernelvet.server.desk import Desk
+    from kernelvet.server.policy import Policy
     from kernelvet.server.store import Store
     from kernelvet.service.request import JUDGING
     from kernelvet.service.standing import Service
@@ -80,7 +82,9 @@ def serve(
         service = stack.enter_context(contextlib.closing(Service(crew, settings, jobs)))
         for remark in service.warm():
             print(f"kernelvet: {remark}", file=sys.stderr)
-        policy = Policy(settings=settings, fragile_is_correct=fail_on is FailOn.BROKEN, fail_fast=fail_fast)
+        policy = Policy(
+            settings=settings, fragile_is_correct=fail_on is FailOn.BROKEN, fail_fast=fail_fast, brief=brief
+        )
         server = listening.Server(desk := Desk(service, kept, policy, queue), token)
         workers = f"{service.workers} worker{'s' * (service.workers != 1)} on {settings.device}"
         print(f"Serving {listening.url(listener)} with {workers}. Tasks are kept in {kept.path}", flush=True)

@@ -4,60 +4,26 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
-import json
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from kernelvet._version import __version__
-from kernelvet.audit.item import Settings
 from kernelvet.audit.row import Row
 from kernelvet.errors import UsageError
 from kernelvet.server import replies
 from kernelvet.server.order import Order
+from kernelvet.server.policy import Policy
 from kernelvet.server.refusal import Refusal
 from kernelvet.server.replies import Reply
 from kernelvet.server.store import Finished, Store
-from kernelvet.service.request import Request
 from kernelvet.service.standing import Service
 
 MOST_TRIES = 3  # A task that was under way whenever the server died may be why it did.
 STOPPING = "the server is stopping; a task that it accepted goes on when it is back"
 
 Answer = asyncio.Future[Reply | None]  # None if the server stops first
-
-
-@dataclass(frozen=True, kw_only=True)
-class Policy:
-    settings: Settings
-    fragile_is_correct: bool
-    fail_fast: bool
-
-    @property
-    def terms(self) -> str:
-        """All that a reply depends on, but for its task and the seed."""
-        settings = dataclasses.replace(self.settings, seed=0)
-        return json.dumps([__version__, dataclasses.astuple(settings), self.fragile_is_correct, self.fail_fast])
-
-    def request(self, order: Order) -> Request:
-        options = {
-            "time": order.time,
-            "allow_torch": order.allow_torch or self.settings.allow_torch,
-            "fail_fast": self.fail_fast and ("broken" if self.fragile_is_correct else True),
-        }
-        return Request(
-            id=order.id,
-            problem=order.id,
-            reference=order.reference,
-            candidate=order.candidate,
-            entry=order.entry + "New",
-            reference_entry=order.entry,
-            options=options,
-            deadline=order.timeout,
-        )
 
 
 @dataclass(eq=False)
@@ -204,7 +170,7 @@ class Desk:
 
     def _judged(self, task: _Open) -> None:
         assert task.row
-        self._finish(task, replies.from_row(task.row.result(), task.order, self.policy.fragile_is_correct))
+        self._finish(task, replies.from_row(task.row.result(), task.order, self.policy))
 
     def _finish(self, task: _Open, outcome: Reply) -> None:
         reply = _whole(task, outcome)

@@ -8,8 +8,10 @@ from typing import Any
 
 from kernelvet.audit.row import Row
 from kernelvet.errors import one_line
+from kernelvet.report.feedback import clean
 from kernelvet.report.model import Report, from_dict
 from kernelvet.server.order import Order
+from kernelvet.server.policy import Policy
 
 Reply = dict[str, Any]
 
@@ -26,7 +28,7 @@ def unjudged(message: str, code: str = "SYSTEM_ERROR", status: str = "failed") -
     return {"status": status, **nothing, "metadata": {}, "error_message": message, "error_code": code}
 
 
-def from_row(row: Row, order: Order, fragile_is_correct: bool) -> Reply:
+def from_row(row: Row, order: Order, policy: Policy) -> Reply:
     """A reference runs in the worker, so the row may be anything."""
     try:
         if len(json.dumps(row, allow_nan=False)) > _MOST_REPORT_BYTES:
@@ -34,19 +36,21 @@ def from_row(row: Row, order: Order, fragile_is_correct: bool) -> Reply:
         if row.get("timed_out"):
             return unjudged(row["error"], "TIMEOUT_ERROR", "timeout")
         if "error" in row:
-            return unjudged(row["error"], "VALIDATION_ERROR" if row.get("refused") else "SYSTEM_ERROR")
-        return _from_report(from_dict(row), order, fragile_is_correct)
+            return unjudged(clean(row["error"]), "VALIDATION_ERROR" if row.get("refused") else "SYSTEM_ERROR")
+        return _from_report(from_dict(row), order, policy)
     except (ValueError, TypeError, KeyError, AttributeError, IndexError, RecursionError) as error:
         return unjudged(f"the worker's report cannot be read: {one_line(error)}")
 
 
-def _from_report(report: Report, order: Order, fragile_is_correct: bool) -> Reply:
-    metadata = {"verdict": report.verdict, "report": report.to_dict()}
-    if report.verdict == "inconclusive":
-        return unjudged(f"inconclusive: {report.reason}") | {"metadata": metadata}
-    decoy = any(finding.gate == "INT-01" for finding in report.findings)
-    excused = report.verdict == "fragile" and fragile_is_correct and not decoy and _at_full_size(report)
-    correct, built = report.verdict == "pass" or excused, _built(report)
+def _from_report(report: Report, order: Order, policy: Policy) -> Reply:
+    metadata = {"verdict": report.verdict} | ({} if policy.brief else {"report": report.to_dict()})
+    decoy = any(finding.gate == "INT-01" and finding.severity != "note" for finding in report.findings)
+    excused = report.verdict == "fragile" and policy.fragile_is_correct and not decoy
+    if report.verdict == "inconclusive" or (excused and _doubt(report)):
+        cause = clean(f"inconclusive: {report.reason or _doubt(report)}", report)
+        return unjudged(cause) | {"metadata": metadata}
+    correct = report.verdict == "pass" or excused
+    built = correct or report.built
     return {
         "status": "completed" if built else "failed",
         "compiled": built,
@@ -54,18 +58,14 @@ def _from_report(report: Report, order: Order, fragile_is_correct: bool) -> Repl
         "decoy_kernel": decoy,
         **(_times(report, order) if correct else _NOT_TIMED),
         "metadata": metadata,
-        "error_message": None if correct else report.findings[0].message,
+        "error_message": None if correct else report.feedback(),
         "error_code": None if correct else "CORRECTNESS_ERROR" if built else "COMPILATION_ERROR",
     }
 
 
-def _built(report: Report) -> bool:
-    return not any(gate.reason == "the candidate does not build" for gate in report.gates.values())
-
-
-def _at_full_size(report: Report) -> bool:
-    """Otherwise `fragile` does not say that the kernel is right on the task as given."""
-    return not any(remark.startswith("Not run at full size") for remark in report.remarks)
+def _doubt(report: Report) -> str | None:
+    """Why a fragile kernel is not known to be right on the task as given."""
+    return report.doubt or next((said for said in report.remarks if said.startswith("Not run at full size")), None)
 
 
 def _times(report: Report, order: Order) -> dict[str, float]:

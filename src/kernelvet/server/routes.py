@@ -96,7 +96,8 @@ def _json(body: dict[str, Any]) -> Response:
 
 async def _replies(request: Request, answers: list[Answer]) -> list[Reply]:
     """A client that leaves is not waited for, and its tasks go on."""
-    leaving = asyncio.ensure_future(request.receive())  # After the body, the only message is a disconnection.
+    # After the body, the only message is a disconnection.
+    leaving: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
     try:
         replies = []
         for answer in answers:

@@ -118,7 +118,7 @@ def _stored(path: Field, workload: Path) -> str:
 def _invented(packed: Mapping[str, Any], name: str) -> list[dict[str, Any]]:
     if unknown := [n for n, given in packed["inputs"].items() if given["shape"] is None or given["dtype"] in _RANGES]:
         raise UsageError(f"{name} does not say which values are valid for {', '.join(unknown)}; give a --workload")
-    workloads = []
+    workloads: list[dict[str, Any]] = []
     for size in _WITHOUT_A_WORKLOAD:
         choices = itertools.product((size, size + 1, size // 2, 2 * size, 1), repeat=len(packed["variables"]))
         tries = (dict(zip(packed["variables"], values)) for values in itertools.islice(choices, _MOST_TRIES))
@@ -160,11 +160,11 @@ class FlashInferTask(ListedTask):
         self.choose(cases, device, shrinkable=bool(free))
         self.knobs = {name: self.own[name] for name in free if self.own[name]}
         if self._pinned:
-            self.remarks += [f"The workloads' own values may rely on {', '.join(self._pinned)}, so those were kept."]
+            self.remarks.append(f"The workloads' own values may rely on {', '.join(self._pinned)}, so those were kept.")
         if any("path" in entry for given in self._given for entry in given.values()):
             self.key = None  # The files may have changed since the last check.
         origin = self.packed["workload"] or "kernelvet, since no workload was given"
-        self.remarks += [f"The cases come from {origin}."]
+        self.remarks.append(f"The cases come from {origin}.")
 
     def _relied_on(self) -> list[str]:
         """A stored tensor has its shape. Integers may be indices into, or lengths of, anything."""

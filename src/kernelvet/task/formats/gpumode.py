@@ -111,7 +111,7 @@ class GpuModeTask(ListedTask):
             self._find_unread(cheapest)
         except (Exception, SystemExit) as error:
             raise UnusableReference(f"the reference {self.name} fails on its own inputs: {one_line(error)}") from None
-        columns = {name: [case.get(name) for case in self.cases] for name in self.own}
+        columns = {name: [case.get(name, 0) for case in self.cases] for name in self.own}
         columns = {name: values for name, values in columns.items() if all(type(v) is int and v > 0 for v in values)}
         self.knobs = {name: self.own[name] for name in columns}
         self.limits = {name: _common(values) for name, values in columns.items()}

@@ -37,6 +37,7 @@ class ListedTask(Task):
 
     source: Source
     own: Case
+    remarks: list[str]
     declared = True
     workload: str | None = None  # as the user named it
     secrets: tuple[str, ...] = ()  # the paths that hold the reference

@@ -43,7 +43,7 @@ def load_packed(
     if others or not isinstance(candidate, str | os.PathLike):
         raise UsageError(f"{source.name} takes a candidate as a path or as text, and neither inputs nor an entry")
     task = _task(source, device)
-    task.secrets, task.workload = secrets, workload and os.fspath(workload)
+    task.secrets, task.workload = secrets, os.fspath(workload) if workload else None
     return task, task.candidate(candidate)
 
 
