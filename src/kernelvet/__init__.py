@@ -1,6 +1,6 @@
 """Holds GPU kernels to a contract and shows the input that breaks them.
 
-The names in `__all__` are the public interface. Every module below this one is private.
+The names in `__all__` are public, here and in `testing`, `rewards` and the modules of `adapters`. The rest is private.
 """
 
 from typing import TYPE_CHECKING, Any
