@@ -116,6 +116,13 @@ def test_eval_results_has_every_sample_in_kernelbenchs_order(tmp_path):
     assert [key for key, samples in exported(tmp_path).items() if samples[0]["correctness"]] == ["2", "6", "10"]
 
 
+@pytest.mark.parametrize(("others", "runtime"), [([], 2.0), ([sample(2, **timed(2))], -1)])
+def test_the_sources_times_are_exported_only_if_the_audit_could_time_nothing(tmp_path, others, runtime):
+    untimed = sample(1, runtime=2.0, time=True, timing=asdict(Timing(reason="its kernels were interpreted")))
+    writing.write(audit(tmp_path, [untimed, *others]))
+    assert exported(tmp_path)["1"][0]["runtime"] == runtime
+
+
 def test_each_run_and_level_has_a_file_inside_the_audits_folder(tmp_path):
     rows = [sample(1), sample(1, level=2), sample(1, run="/../../up"), row("not a run")]
     written = writing.write(audit(tmp_path / "a/b", rows))["exported"]

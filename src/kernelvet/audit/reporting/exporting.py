@@ -33,7 +33,7 @@ class Export:
             result = fields.failure(row["error"])
         else:
             result = fields.result(from_dict(row), self._fail_on, row["hardware"], row["device"])
-            self._timed |= bool(row.get("time"))
+            self._timed |= bool((row.get("timing") or {}).get("candidate"))
         self._runs[run, level][problem, sample] = result, row.get("recorded", {}).get("runtime")
 
     def files(self) -> Iterator[tuple[Path, str]]:
