@@ -6,6 +6,7 @@ import contextlib
 import logging
 import math
 import os
+import signal
 import socket
 import threading
 from collections.abc import Sequence
@@ -31,6 +32,7 @@ class Cluster:
         self.ray, self.judging = ray, judging
         self.closed = threading.Event()
         self._workers: list[_RayWorker] = []
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         try:
             host, _, port = address.removeprefix("ray://").rpartition(":")
             if address != "auto":  # Ray would go on trying for minutes.
@@ -40,6 +42,9 @@ class Cluster:
             raise UsageError(f"--ray is {address!r}; give HOST:PORT or auto ({one_line(error)})") from None
         except (OSError, RuntimeError, OverflowError, ray.exceptions.RayError) as error:
             raise UsageError(f"cannot join a Ray cluster at {address}: {one_line(error)}") from None
+        finally:
+            if on_sigterm is not None and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_sigterm)  # Ray sets a handler of its own.
 
     def has_gpu(self) -> bool:
         return bool(self.ray.cluster_resources().get("GPU"))
