@@ -3,6 +3,7 @@
 import contextlib
 import json
 import socket
+from unittest.mock import Mock
 from urllib.parse import quote
 
 import pytest
@@ -90,7 +91,9 @@ def test_a_repeated_task_is_judged_once_even_when_the_queue_is_full(store):
     with serving(store, queue=1) as site:
         first = site.begin("a", "hold('go')", "processing")
         content = json.dumps(body("a", "hold('go')", force_refresh=True)).encode()
+        site.desk.submit = submit = Mock(wraps=site.desk.submit)
         with raw(site, f"Content-Length: {len(content)}", content) as second:
+            until(lambda: submit.called, 60)
             assert site.post("a", "# other").status_code == 409 and site.post("b").status_code == 429
             site.crew.release("go")
             assert second.recv(12) == b"HTTP/1.1 200"
