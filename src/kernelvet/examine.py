@@ -78,6 +78,7 @@ def examine(
     return Report(
         verdict=verdict,
         reason=outcome.doubt if verdict == "inconclusive" else None,
+        doubt=outcome.doubt if verdict == "fragile" else None,
         reference=task.name,
         candidate=candidate.name,
         device=options.device,

@@ -81,6 +81,17 @@ def test_a_failure_that_goes_away_calls_for_the_whole_check(row, work):
     assert work == [("EXC-01",), SETTINGS.gates]
 
 
+@pytest.mark.parametrize("was", ["pass", "fragile", "broken"])
+def test_an_amended_fragile_row_says_what_could_not_be_judged(was):
+    evasion = "if (x < 0).all(): raise torch.OutOfMemoryError()\n        x = x.contiguous()"
+    item = replace(HIDES_NAN, candidate=HIDES_NAN.candidate.replace("x = x.contiguous()", evasion))
+    row = judging.judge(item, SETTINGS)
+    assert row["verdict"] == "fragile" and "ran out of memory" in row["doubt"]
+    row["gates"]["CMP-01" if was == "pass" else "EXC-01"]["version"] = 0
+    earlier = row | {"verdict": was, "doubt": row["doubt"] if was == "fragile" else None}
+    assert judging.judge(item, SETTINGS, earlier)["doubt"] == row["doubt"]
+
+
 def test_an_unusable_reference_gives_a_row_with_no_verdict():
     row = judging.judge(replace(HIDES_NAN, reference="raise ValueError('no task')\nclass Model: ..."), SETTINGS)
     assert "no task" in row["error"] and "verdict" not in row and row["id"] == "hides"

@@ -33,6 +33,7 @@ _HOST_GIB = 16.0
 _COMPILE_SECONDS = 600.0
 _DEVICE_ELEMENTS = 2**26
 _TIMED = ("pass", "fragile")
+_MILDEST_FIRST = ("pass", "fragile", "broken")
 _SHORT_OF_MEMORY = re.compile(r"(device|oracle|judge) ran out of memory|of free device memory|^out of memory")
 
 
@@ -160,11 +161,12 @@ class _Bench:
         fresh = {name: gate for name, gate in report["gates"].items() if name in stale or gate["status"] == "fail"}
         gates = earlier["gates"] | fresh
         verdict = verdict_for(finding["severity"] for gate in gates.values() for finding in gate["findings"])
-        if verdict == "pass" and earlier["verdict"] != "pass":  # The failure may have hidden a doubt.
-            return None
+        if _MILDEST_FIRST.index(verdict) < _MILDEST_FIRST.index(earlier["verdict"]):
+            return None  # The failure may have hidden a doubt.
         if self.settings.time and (verdict in _TIMED) != (earlier["verdict"] in _TIMED):
             return None
-        return earlier | {"gates": gates, "verdict": verdict}
+        doubt = (earlier.get("doubt") or report["doubt"]) if verdict == "fragile" else None
+        return earlier | {"gates": gates, "verdict": verdict, "doubt": doubt}
 
     def _profile(self, name: str, runners: Runners) -> dict[str, Any]:
         """Our probes spoil what a candidate writes, so a failure of the standard test is confirmed in a new runner."""
