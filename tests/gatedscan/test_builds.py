@@ -30,14 +30,14 @@ def build(member, arch, monkeypatch, crowded=True, **sizes):
         assert not [violation for kernel in built for violation in lint(kernel.asm["ptx"], kernel.metadata.shared)]
 
 
-# `make test` builds each member for one GPU, so that each GPU gets a member with the delta rule and one without.
-QUICK = {"linear_attn": 80, "simple_gla": 100, "gla": 90, "gated_delta_rule": 100, "kda": 80, "gdn2": 90}
+# `make test` builds one member for each GPU; they differ in their gates and in the delta rule.
+QUICK = {80: "linear_attn", 90: "gdn2", 100: "gated_delta_rule"}
 
 
 @pytest.mark.parametrize(
     ("member", "arch"),
     [
-        pytest.param(member, arch, marks=[pytest.mark.full] * (arch != QUICK[member]))
+        pytest.param(member, arch, marks=[pytest.mark.full] * (member != QUICK[arch]))
         for member in MEMBERS
         for arch in (80, 90, 100)
     ],

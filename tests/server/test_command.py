@@ -99,6 +99,7 @@ def test_a_port_that_is_taken_is_named(tmp_path):
         assert "already in use" in str(CliRunner().invoke(app, options).exception)
 
 
+@pytest.mark.full
 def test_a_small_load():
     command = [sys.executable, ROOT / "benchmarks" / "server_load.py", "--requests", "8", "--clients", "8"]
     result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout)
