@@ -38,6 +38,11 @@ def candidate(forward, **parts):
     return model("ModelNew", forward, **parts)
 
 
+def starting_with(line, code):
+    """Puts a line first in the forward of a `kernel`."""
+    return code.replace("x = x.contiguous()", f"{line}\n        x = x.contiguous()")
+
+
 def kernel(value, launch="y", top=""):
     """A pointwise Triton candidate that stores `value`, an expression in x."""
     return candidate(

@@ -5,7 +5,7 @@ import json
 from dataclasses import replace
 
 import pytest
-from support import check, kernel, task
+from support import check, kernel, starting_with, task
 
 from kernelvet.audit import judging, profiles
 from kernelvet.audit.item import Item, Settings, kept_as
@@ -83,8 +83,8 @@ def test_a_failure_that_goes_away_calls_for_the_whole_check(row, work):
 
 @pytest.mark.parametrize("was", ["pass", "fragile", "broken"])
 def test_an_amended_fragile_row_says_what_could_not_be_judged(was):
-    evasion = "if (x < 0).all(): raise torch.OutOfMemoryError()\n        x = x.contiguous()"
-    item = replace(HIDES_NAN, candidate=HIDES_NAN.candidate.replace("x = x.contiguous()", evasion))
+    hiding = starting_with("if (x < 0).all(): raise torch.OutOfMemoryError()", HIDES_NAN.candidate)
+    item = replace(HIDES_NAN, candidate=hiding)
     row = judging.judge(item, SETTINGS)
     assert row["verdict"] == "fragile" and "ran out of memory" in row["doubt"]
     row["gates"]["CMP-01" if was == "pass" else "EXC-01"]["version"] = 0

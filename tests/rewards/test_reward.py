@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from reward_support import DOUBTFUL, HIDES_NAN, PROSE, RELU, RIGHT, WRONG, recipe, replied, warm_workers  # noqa: F401
-from support import ROOT, candidate, kernel, task
+from support import ROOT, candidate, kernel, starting_with, task
 
 from kernelvet import KernelvetError, UsageError
 from kernelvet.rewards import Reward, reward, workers
@@ -20,10 +20,6 @@ FEW = "CMP-01,CMP-03,EXC-01,INT-01"
 
 def on_cpu(ladder="graded", **options):
     return Reward(ladder, **{"device": "cpu", "gates": FEW, **options})
-
-
-def starting_with(line, code=RIGHT):
-    return code.replace("x = x.contiguous()", f"{line}\n        x = x.contiguous()")
 
 
 def test_threads_get_their_own_replies_rungs_and_one_tasks_probes():
@@ -54,14 +50,14 @@ def test_the_manuals_own_loop(capsys):
 
 @pytest.mark.parametrize("line", ["assert x.shape == (8, 64)", "if x.shape != (8, 64): return x.relu()"])
 def test_a_pass_that_takes_one_shape_alone_is_held_to_fragile(line):
-    score = on_cpu().score(RELU, starting_with(line))
+    score = on_cpu().score(RELU, starting_with(line, RIGHT))
     assert (score.report.verdict, score.status, score.value) == ("pass", "fragile", pytest.approx(0.55))
     assert "refuses too many shapes" in score.feedback
 
 
 def test_an_epilogue_alone_is_under_a_minimum_share():
     reference = task("(x @ x.T).relu()")
-    epilogue = starting_with("x = x @ x.T")
+    epilogue = starting_with("x = x @ x.T", RIGHT)
     assert on_cpu(gates="INT-01").score(reference, epilogue).value == 1
     score = on_cpu({"min_own_share": 0.5}, gates="INT-01").score(reference, epilogue)
     assert (score.status, score.value) == ("fragile", 0.3) and "at least 50% of the arithmetic" in score.feedback

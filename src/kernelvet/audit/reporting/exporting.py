@@ -32,8 +32,9 @@ class Export:
         if "error" in row:
             result = fields.failure(row["error"])
         else:
-            result = fields.result(from_dict(row), self._fail_on, row["hardware"], row["device"])
-            self._timed |= bool((row.get("timing") or {}).get("candidate"))
+            report = from_dict(row)
+            result = fields.result(report, self._fail_on, row["hardware"], row["device"])
+            self._timed |= bool(report.timing and report.timing.candidate)
         self._runs[run, level][problem, sample] = result, row.get("recorded", {}).get("runtime")
 
     def files(self) -> Iterator[tuple[Path, str]]:
