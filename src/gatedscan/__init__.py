@@ -1,6 +1,7 @@
 """The gated linear recurrence family, under flash-linear-attention's names."""
 
 from gatedscan.dispatch import last_backend
+from gatedscan.huggingface.patch import patch_transformers
 from gatedscan.ops.chunk import (
     chunk_gated_delta_rule,
     chunk_gdn2,
@@ -32,4 +33,5 @@ __all__ = [
     "fused_recurrent_linear_attn",
     "fused_recurrent_simple_gla",
     "last_backend",
+    "patch_transformers",
 ]

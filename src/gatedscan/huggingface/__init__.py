@@ -1,0 +1,1 @@
+"""Runs the recurrent layers of Hugging Face transformers through the members. docs/transformers.md is the manual."""
