@@ -21,7 +21,7 @@ def selftest(tmp_path, monkeypatch):
 
 @pytest.fixture
 def pretended_gpu(monkeypatch):
-    monkeypatch.setattr(cli, "_DEVICE", "cpu")
+    monkeypatch.setattr(cli.selftest, "_DEVICE", "cpu")
     monkeypatch.setattr(report, "obstacle", lambda device: None)
     monkeypatch.setattr(report, "_machine", lambda device: {"gpu": "a stand-in"})
 

@@ -1,26 +1,18 @@
-"""The `gatedscan` command."""
+"""`gatedscan selftest`."""
 
 import json
 import math
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 
+from gatedscan.cli.status import FAILED, refuse
 from gatedscan.selftest import process, report
 
-_FAILED, _CANNOT_RUN = 1, 2
 _DEVICE = "cuda:0"
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-
-@app.callback()
-def _root() -> None:
-    """Kernels for the gated linear recurrence family."""
-
-
-@app.command()
 def selftest(
     out: Annotated[Path, typer.Option(help="Where to write the report.")] = Path("gatedscan-selftest.json"),
     time_limit: Annotated[float, typer.Option(help="Seconds before a trial counts as hung.")] = process.TIME_LIMIT,
@@ -30,19 +22,19 @@ def selftest(
     Exits with 0 if it passes, 1 if it fails, and 2 if it cannot run here.
     """
     if not (math.isfinite(time_limit) and time_limit > 0):
-        _stop(f"--time-limit must be a positive number of seconds, not {time_limit}")
+        refuse(f"--time-limit must be a positive number of seconds, not {time_limit}")
     if obstacle := report.obstacle(_DEVICE):
-        _stop(f"the native backward needs {obstacle}")
+        refuse(f"the native backward needs {obstacle}")
     try:
         out.open("a").close()
     except OSError as error:
-        _stop(f"cannot write {out}: {error.strerror}")
+        refuse(f"cannot write {out}: {error.strerror}")
 
     found = report.gather(_DEVICE, time_limit, _show)
     out.write_text(json.dumps(found, indent=1) + "\n")
     print(f"{'Passed' if found['passed'] else 'FAILED'} on {found['machine']['gpu']}.")
     print(f"Please attach {out} to an issue. It holds these results, the GPU's model, and the versions in use.")
-    raise typer.Exit(0 if found["passed"] else _FAILED)
+    raise typer.Exit(0 if found["passed"] else FAILED)
 
 
 def _show(row: dict[str, Any]) -> None:
@@ -53,8 +45,3 @@ def _show(row: dict[str, Any]) -> None:
     else:
         outcome = f"backward in {row['native_ms']:.2f} ms; portable {row['portable_ms']:.2f} ms"
     print(f"{row['member']:<17} V = {row['V']:<3} in blocks of {row['scan_block']:<3}  {outcome}", flush=True)
-
-
-def _stop(message: str) -> NoReturn:
-    typer.echo(f"gatedscan: {message}", err=True)
-    raise typer.Exit(_CANNOT_RUN)
