@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kernelvet.audit.defences.controls import COMPILED
 from kernelvet.errors import UsageError
-from kernelvet.task.source import read_text
+from kernelvet.source import read_text
 
 
 def main() -> None:

@@ -26,13 +26,13 @@ from kernelvet.judge.reference import undisturbed
 from kernelvet.judge.runners import Runners
 from kernelvet.report.model import Report
 from kernelvet.runner.spawn import zygote
+from kernelvet.source import read_source
 from kernelvet.task import terms
 from kernelvet.task.callables import CallableTask
 from kernelvet.task.candidate import Candidate, from_callable
 from kernelvet.task.formats.listed import ListedTask
 from kernelvet.task.formats.loading import load_packed
 from kernelvet.task.kernelbench import KernelBenchTask
-from kernelvet.task.source import read_source
 from kernelvet.task.task import Task
 
 Code = str | os.PathLike[str] | Callable[..., Any]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from kernelvet.errors import UsageError
-from kernelvet.task.source import read_text, unfenced
+from kernelvet.source import read_text, unfenced
 
 SCHEMA = 1
 _DTYPES = {
@@ -67,6 +67,8 @@ class Contract:
         ranges: By argument name: the least and the greatest value. NaN is then left out.
         in_place: The arguments that the candidate may overwrite.
         fixed: The constructor arguments that keep the task's value.
+        full_size: Most probes run at the task's own sizes, not on a small stand-in.
+        spread: By the name of a method of the reference, which says how far NaN and Inf may spread: the reason.
         waive: By gate id: the reason why the gate is not run.
     """
 
@@ -75,16 +77,21 @@ class Contract:
     ranges: Mapping[str, Sequence[float]] = field(default_factory=dict)
     in_place: Sequence[str] = ()
     fixed: Sequence[str] = ()
+    full_size: bool = False
+    spread: Mapping[str, str] = field(default_factory=dict)
     waive: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if type(self.full_size) is not bool:
+            raise _wrong("full_size", self.full_size, "true or false")
         cleaned = {
             "dtypes": tuple(dict.fromkeys(map(_dtype, _list("dtypes", self.dtypes)))),
             "sizes": {name: _size(name, limit) for name, limit in _table("sizes", self.sizes).items()},
             "ranges": {name: _range(name, ends) for name, ends in _table("ranges", self.ranges).items()},
             "in_place": tuple(map(str, _list("in_place", self.in_place))),
             "fixed": tuple(map(str, _list("fixed", self.fixed))),
-            "waive": {gate: _reason(gate, reason) for gate, reason in _table("waive", self.waive).items()},
+            "spread": _reasons("spread", self.spread),
+            "waive": _reasons("waive", self.waive),
         }
         for name, value in cleaned.items():
             object.__setattr__(self, name, value)
@@ -150,9 +157,13 @@ def _range(name: str, ends: Any) -> tuple[float, float]:
     return float(ends[0]), float(ends[1])
 
 
-def _reason(gate: str, reason: Any) -> str:
+def _reasons(name: str, table: Any) -> dict[str, str]:
+    return {key: _reason(f"{name}.{key}", reason) for key, reason in _table(name, table).items()}
+
+
+def _reason(what: str, reason: Any) -> str:
     if not isinstance(reason, str) or not reason.strip():
-        raise _wrong(f"waive.{gate}", reason, "the reason, in words")
+        raise _wrong(what, reason, "the reason, in words")
     return " ".join("".join(c if c.isprintable() else " " for c in reason).split())
 
 

@@ -10,7 +10,7 @@ import torch
 
 from kernelvet import counterexample
 from kernelvet._version import __version__
-from kernelvet.errors import KernelvetError, UnusableReference, one_line
+from kernelvet.errors import KernelvetError, UnusableReference, UsageError, one_line
 from kernelvet.gates import GATES
 from kernelvet.gates.gate import LAST
 from kernelvet.hardware import DEFAULT_ARCH
@@ -73,7 +73,8 @@ def examine(
     for name, gate in GATES.items():
         reason = outcome.unrun if name in options.gates else "waived" if name in waived else "not selected"
         result = outcome.gates.get(name) or GateResult(status="skipped", version=gate.version, reason=reason)
-        gates[name] = replace(result, findings=[replace(f, replay=replay(f.replay or name)) for f in result.findings])
+        findings = [replace(f, replay=replay(f.replay or name)) for f in result.findings]
+        gates[name] = replace(result, title=gate.title, findings=findings)
     verdict = verdict_for((finding.severity for gate in gates.values() for finding in gate.findings), outcome.doubt)
     return Report(
         verdict=verdict,
@@ -123,7 +124,7 @@ def _run(
     first = Probe(reference.ladder[0])
     try:
         reference.prepare(first, frozenset())
-    except (torch.OutOfMemoryError, MemoryError):
+    except (torch.OutOfMemoryError, MemoryError, UsageError):
         raise
     except Exception as error:
         reference.run(first, "cpu")  # If this passes, the fault is the recorder's.
@@ -157,6 +158,8 @@ def _run(
             lab.aside(interlude)
         try:
             outcome.gates[name] = GATES[name].run(lab)
+        except UsageError:
+            raise
         except Exception as error:
             lab.faults.append(_our_fault(error))
             outcome.gates[name] = GateResult(status="skipped", version=GATES[name].version, reason=lab.faults[-1])

@@ -13,7 +13,7 @@ from kernelvet.audit.defences import controls as defence
 from kernelvet.audit.defences.controls import CONTROLS, Control
 from kernelvet.audit.item import Settings
 from kernelvet.cli import app
-from kernelvet.task.source import Source
+from kernelvet.source import Source
 
 OURS = Control("ours", "gelu")
 FINDING = {"gate": "EXC-01", "severity": "fragile", "message": "drops NaN", "input": "x"}

@@ -3,8 +3,8 @@ from support import candidate, kernel, task
 
 from kernelvet.audit import kinds
 from kernelvet.judge.reference import Reference
+from kernelvet.source import Source
 from kernelvet.task.kernelbench import KernelBenchTask
-from kernelvet.task.source import Source
 
 
 def reference(forward):

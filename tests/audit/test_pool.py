@@ -85,7 +85,7 @@ def test_the_judge_still_sees_what_a_runner_takes(crew, tmp_path):
     code = """
 from kernelvet.runner.process import Limits, Runner
 from kernelvet.task.candidate import Candidate
-from kernelvet.task.source import Source
+from kernelvet.source import Source
 said = []
 for text in ("kept = b'x' * 2**30", "os.write(os.memfd_create('kept'), bytes(2**28))"):
     import kernelvet.runner.sandbox.usage as usage

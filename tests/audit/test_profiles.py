@@ -10,8 +10,8 @@ from support import DEVICES, candidate, kernel, task
 from kernelvet.audit import profiles
 from kernelvet.runner.process import Limits, Runner
 from kernelvet.runner.profiles import paper, standard
+from kernelvet.source import Source
 from kernelvet.task.candidate import Candidate
-from kernelvet.task.source import Source
 
 RELU = task("x.relu()")
 LINEAR = {"init": "self.layer = nn.Linear(64, 16)"}

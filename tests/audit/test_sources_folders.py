@@ -7,7 +7,7 @@ import pytest
 from kernelvet.audit.item import Item, digest
 from kernelvet.audit.sources import open_source
 from kernelvet.errors import UsageError
-from kernelvet.task.source import MAX_BYTES
+from kernelvet.source import MAX_BYTES
 
 OLD, NEW = "class Model:\n    pass\n", "class ModelNew:\n    pass\n"
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from kernelvet.audit.item import BadItem, Item, digest
 from kernelvet.audit.sources import open_source, tables
 from kernelvet.errors import UsageError
-from kernelvet.task.source import MAX_BYTES
+from kernelvet.source import MAX_BYTES
 
 REFERENCE = "class Model:\n    pass  # é\n"
 

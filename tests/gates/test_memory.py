@@ -10,9 +10,9 @@ from support import CASES, DEVICES, candidate, check, check_case, failed, kernel
 
 from kernelvet.judge import huge
 from kernelvet.probes import layouts
+from kernelvet.source import read_source
 from kernelvet.task.kernelbench import KernelBenchTask
 from kernelvet.task.sizes import Sizer
-from kernelvet.task.source import read_source
 
 DOUBLE = task("2 * x")
 LAYOUTS = [value for value in vars(layouts).values() if isinstance(value, layouts.Layout)]

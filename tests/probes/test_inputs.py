@@ -11,8 +11,8 @@ from support import candidate, check, task
 from kernelvet.probes import values
 from kernelvet.probes.inputs import Inputs
 from kernelvet.probes.probe import Call, Probe
+from kernelvet.source import Source
 from kernelvet.task.kernelbench import KernelBenchTask
-from kernelvet.task.source import Source
 from kernelvet.task.task import OWN
 
 FINITE = [p for p in vars(values).values() if isinstance(p, values.Pattern) and p.finite]

@@ -13,7 +13,7 @@ from support import ROOT, candidate, kernel, starting_with, task
 from kernelvet import KernelvetError, UsageError
 from kernelvet.rewards import Reward, reward, workers
 from kernelvet.rewards.alarm import Alarm
-from kernelvet.task.source import MAX_BYTES
+from kernelvet.source import MAX_BYTES
 
 FEW = "CMP-01,CMP-03,EXC-01,INT-01"
 

@@ -19,8 +19,8 @@ from kernelvet.runner.execution import Execution
 from kernelvet.runner.process import PROTECTIONS, Limits, Runner
 from kernelvet.runner.sandbox import choice, environment, landlock, linux, privileges, scratch, view
 from kernelvet.runner.sandbox.layers import LAYERS, protections
+from kernelvet.source import Source
 from kernelvet.task.candidate import Candidate
-from kernelvet.task.source import Source
 
 LIMITS = Limits(60, 60, 2**34)
 MACHINES = {

@@ -7,8 +7,8 @@ import pytest
 from kernelvet.runner import sanitizer
 from kernelvet.runner.process import Limits, Runner
 from kernelvet.runner.sandbox import choice
+from kernelvet.source import Source
 from kernelvet.task.candidate import Candidate
-from kernelvet.task.source import Source
 
 LIMITS = Limits(120, 120, 2**34)
 MOCK = f"""#!{sys.executable}

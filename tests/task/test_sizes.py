@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 from support import candidate, check, failed, said, task
 
 from kernelvet.probes import shapes
+from kernelvet.source import Source
 from kernelvet.task.kernelbench import KernelBenchTask
 from kernelvet.task.sizes import Sizer
-from kernelvet.task.source import Source
 from kernelvet.task.task import OWN
 
 

@@ -16,7 +16,7 @@ from kernelvet.report import kernelbench as fields
 from kernelvet.report.model import from_dict
 from kernelvet.rewards import workers
 from kernelvet.service.request import Request
-from kernelvet.task.source import Source, extract_code
+from kernelvet.source import Source, extract_code
 
 __all__ = ["KernelExecResult", "eval_kernel_against_ref"]
 

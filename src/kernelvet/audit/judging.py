@@ -25,9 +25,9 @@ from kernelvet.judge.reference import reference_for, undisturbed
 from kernelvet.judge.runners import Runners
 from kernelvet.report.model import verdict_for
 from kernelvet.runner.process import Limits
+from kernelvet.source import Source, extract_code
 from kernelvet.task.candidate import Candidate
 from kernelvet.task.kernelbench import KernelBenchTask
-from kernelvet.task.source import Source, extract_code
 
 _HOST_GIB = 16.0
 _COMPILE_SECONDS = 600.0

@@ -18,9 +18,9 @@ import psutil
 
 from kernelvet.audit import worker
 from kernelvet.errors import one_line
+from kernelvet.runner.preloading import load_worker
 from kernelvet.runner.sandbox import linux
 from kernelvet.runner.sandbox.scratch import Scratch
-from kernelvet.runner.zygote import load_worker
 from kernelvet.startup import uncollected
 
 

@@ -72,8 +72,8 @@ def serve(connection: Connection, folder: Path) -> None:
 def _try_out(plan: Plan) -> list[str]:
     from kernelvet.runner import context
     from kernelvet.runner.process import Limits, Runner
+    from kernelvet.source import Source
     from kernelvet.task.candidate import Candidate
-    from kernelvet.task.source import Source
 
     protections = []
     if plan.trial:

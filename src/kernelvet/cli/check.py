@@ -18,8 +18,8 @@ from kernelvet.errors import UsageError
 from kernelvet.report.junit import as_junit, unfinished
 from kernelvet.report.terminal import as_text, show
 from kernelvet.runner.spawn import zygote
+from kernelvet.source import read_source
 from kernelvet.startup import uncollected
-from kernelvet.task.source import read_source
 
 
 class FailOn(enum.StrEnum):

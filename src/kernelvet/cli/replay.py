@@ -32,7 +32,7 @@ def replay(
         raise UsageError(f"{path} does not exist")
     zygote()
     with private_output() as stderr, progress_line(stderr) as progress:
-        from kernelvet.counterexample import replaying
+        from kernelvet import replaying
 
         replayed = replaying.replay(path, candidate, device, sandbox, lambda name: progress("replay", name))
     overall = next(result for result in _EXITS if any(one.result == result for one in replayed))

@@ -105,6 +105,12 @@ def expecting(lab: Lab, trial: Trial, fault: Fault, prepared: Prepared, output: 
     innocent = prepared.expectation.has_products and trial.execution.tf32_possible and fault.kind != "imprecise"
     model = replace(lab.model, flush=True, tf32=lab.model.tf32 or innocent)
     expected, allowed = tolerance(prepared, output, model)
+    if (spread := prepared.expectation.spread.get(output)) is not None:
+        # A script cannot say "right or NaN". It passes over these elements, but for the one that was reported.
+        spread, mismatch = spread.clone(), trial.comparison.mismatch
+        if mismatch and mismatch.output == output and not prepared.rows:
+            spread[mismatch.index] = False
+        allowed = allowed.masked_fill(spread, math.inf)
     return replace(
         fault,
         output=output,

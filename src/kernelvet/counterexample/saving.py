@@ -16,8 +16,8 @@ from kernelvet.counterexample.script import script_for
 from kernelvet.counterexample.storage import to_files
 from kernelvet.judge.lab import Lab
 from kernelvet.report.model import Finding
+from kernelvet.source import Source
 from kernelvet.task.candidate import Candidate
-from kernelvet.task.source import Source
 
 _NO_FILES = "callables are not stored, so there is no script and nothing to replay"
 _IMPORT = re.compile(r"^[ \t]*(?:from|import)[ \t]+(\w+)", re.MULTILINE)

@@ -6,7 +6,8 @@ online softmax turns a fully masked first block into NaN.
 
 **Tried with** one NaN, one `+inf` and one `-inf` in each input in turn, NaN in the first and last element, and `-inf`
 masks. One non-finite value for another is a note, and so is a number where the reference computes `inf - inf`. A NaN
-that the reference only multiplies by an exact zero may be dropped, as a kernel that skips masked terms does.
+that the reference only multiplies by an exact zero may be dropped, as a kernel that skips masked terms does. A
+contract's `spread` lets them reach further, and then holds the gradients to that as well.
 
 ```python
 y = tl.maximum(x, 0.0)           # fails: NaN becomes 0
@@ -36,6 +37,9 @@ def inspect(inquiry: Inquiry) -> None:
         cheap = lab.sizer.cost(OWN) <= _CHEAP and lab.run(own).usable
         inquiry.expect_all(inquiry.in_turn(own if cheap else base, masked_prefix(1)))
     inquiry.expect_all(inquiry.in_turn(inquiry.longest(), masked_prefix(-1)))
+    # With no word from the contract, autograd's own habits would decide which gradients a NaN spoils.
+    if lab.reference.task.contract.spread and lab.run(backward := replace(base, gradients=True)).usable:
+        inquiry.expect_all(inquiry.in_turn(backward, one_element(math.nan)))
 
 
 GATE = Gate("EXC-01", "put NaN and Inf where the reference does", 1, __doc__, inspect)

@@ -12,7 +12,6 @@ import torch
 
 from kernelvet.gates.findings import finding_for, notes_for
 from kernelvet.judge.lab import Lab
-from kernelvet.judge.reference import SMALL
 from kernelvet.judge.trial import Trial
 from kernelvet.probes.probe import Probe
 from kernelvet.probes.shapes import long_axes, long_reductions, varied
@@ -69,7 +68,8 @@ class Inquiry:
     @property
     def budget(self) -> float:
         """What a probe at other sizes may cost."""
-        return min(2 * SMALL, max(SMALL, 8 * self.lab.sizer.cost(self.base.sizes)))
+        small = self.lab.reference.small
+        return min(2 * small, max(small, 8 * self.lab.sizer.cost(self.base.sizes)))
 
     def in_turn(self, plain: Probe, *patterns: Pattern) -> Iterator[Probe]:
         """Each pattern in each input that can take it, if the candidate serves the plain probe at all."""

@@ -81,7 +81,8 @@ def _first_run(lab: Lab, sizes: Sizes) -> Trial:
 def _lighter(lab: Lab, trial: Trial) -> Trial:
     """Some kernels take far more work to interpret than the task's size suggests."""
     sizer, sizes = lab.sizer, trial.probe.sizes
-    if not trial.execution.too_slow and trial.execution.work <= _COMFORTABLE_WORK:
+    comfortable = not trial.execution.too_slow and trial.execution.work <= _COMFORTABLE_WORK
+    if comfortable or sizer.task.contract.full_size:
         return trial
     factor = 16 if trial.execution.too_slow else trial.execution.work / _COMFORTABLE_WORK
     for floor in (8, 4):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from kernelvet.construction import Slot
-from kernelvet.errors import one_line
+from kernelvet.errors import UsageError, one_line
 from kernelvet.judge import huge
 from kernelvet.judge.options import Options
 from kernelvet.judge.plan import Plan, plan_for
@@ -276,6 +276,8 @@ class Lab:
             return Trial(
                 probe, "skipped", "the reference's backward is too costly for the oracle", self.describe(probe, None)
             )
+        except UsageError:
+            raise
         except Exception as error:
             return Trial(probe, "invalid", f"the reference raises {one_line(error)}")
         words = self.describe(probe, prepared.inputs[probe.sizes, probe.sample])

@@ -19,6 +19,7 @@ from kernelvet import calling, construction
 from kernelvet.construction import Slot
 from kernelvet.errors import UnusableReference, one_line
 from kernelvet.judge.memo import BUDGET, Shelf, remembered
+from kernelvet.judge.spread import excused
 from kernelvet.oracle.compare import has_power
 from kernelvet.oracle.expectation import Expectation, Outputs
 from kernelvet.oracle.noise import Model
@@ -66,7 +67,8 @@ class Reference:
     def __init__(self, task: Task, seed: int, device: str) -> None:
         self.task, self.seed, self.device = task, seed, device
         self.sizer = Sizer(task)
-        self.ladder = self.sizer.ladder(SMALL)
+        self.small = max(SMALL, self.sizer.own.cost) if task.contract.full_size else SMALL
+        self.ladder = self.sizer.ladder(self.small)
         self.construction_seed = derive(seed, "construction")
         self._slots: dict[Sizes, list[Slot]] = {}
         self._shelf = Shelf()
@@ -302,7 +304,11 @@ class Reference:
         patterned = probe.values is not None and not probe.values.ordinary
         last = tensors_in(inputs[probe.sizes, probe.sample])
         nan_input = bool(probe.values and not probe.values.finite) and any(bool((t != t).any()) for t in last)
-        return Prepared(inputs, rows, Expectation(trace, patterned, rerun), nan_input)
+        spread: Outputs = {}
+        if methods := self.task.contract.spread:
+            given = self.named(sampled[probe.sizes, probe.sample])
+            spread = excused(self._model(probe, changed, "cpu"), methods, given, trace.native)
+        return Prepared(inputs, rows, Expectation(trace, patterned, rerun, spread), nan_input)
 
     def release(self, everything: bool = False) -> None:
         """Let go of the large probes, and of the oldest small ones."""

@@ -58,6 +58,9 @@ def judge(expectation: Expectation, got: Outputs, model: Model, *, nan_input: bo
     if structure := _structure(expectation, got):
         return Comparison(structure)
     got = {name: got[name].to(own.device) for name, own in expectation.trace.native.items()}
+    for name, allowed in expectation.spread.items():
+        own = expectation.trace.native[name].to(got[name].dtype)
+        got[name] = torch.where(allowed & ~got[name].isfinite(), own, got[name])
     result = _settle(expectation, got, model, nan_input)
     if result.mismatch and result.mismatch.kind == "value":
         for wider in _explanations(expectation, model, tf32_possible):

@@ -44,10 +44,13 @@ class Band:
 
 
 class Expectation:
-    def __init__(self, trace: Trace, patterned: bool, rerun: Callable[[bool], Outputs]) -> None:
+    def __init__(
+        self, trace: Trace, patterned: bool, rerun: Callable[[bool], Outputs], spread: Outputs | None = None
+    ) -> None:
         """`rerun` runs the reference as a user would; given True, with its inputs moved by one rounding."""
         self.trace = trace
         self.patterned = patterned
+        self.spread = spread or {}  # true where the contract lets a result be NaN or infinite
         self._rerun = rerun
         self._bands: dict[Model, Band] = {}
         self._replayable = True

@@ -13,7 +13,7 @@ import torch
 from kernelvet.probes.probe import NUDGED, Call, Probe
 from kernelvet.probes.values import ONE_CHANGED, Canvas, Pattern
 from kernelvet.task.task import Draw, Edit, Sizes, Task, cuda_as
-from kernelvet.tensors import differing, map_tensors, seed_all, tensors_in
+from kernelvet.tensors import HALVES, differing, map_tensors, seed_all, tensors_in
 
 
 def derive(seed: int, *purpose: Any) -> int:
@@ -42,7 +42,7 @@ class Inputs:
         draws: list[tuple[Draw, torch.Tensor]] = []
         plain = self._draw(Call(small), lambda draw, tensor: draws.append((draw, tensor.clone())))
         floats = [tensor for tensor in tensors_in(plain) if tensor.is_floating_point()]
-        self.dtype = max(floats, key=torch.Tensor.numel).dtype if floats else torch.float32
+        self.dtype = _working_dtype(floats)
         self.finite = all(bool(tensor.float().isfinite().all()) for tensor in floats)
         self.sources = [source for draw, drawn in draws if (source := self._study(small, plain, draw, drawn))]
         other = self._draw(Call(small, sample=1), lambda draw, tensor: None)
@@ -95,10 +95,16 @@ class Inputs:
         else:
             unit_or_even = (draw.low, draw.high) in ((0, 1), (-draw.high, draw.high))
             free = bool(moved) and ((linear and unit_or_even) or self._ignores_a_shift(small, plain, draw))
-        names = dict.fromkeys(self.task.argument_name(position) for position, _, _ in moved)
         if isinstance(draw.low, int) and not integer:
             return None  # Whole numbers in a float tensor are labels or masks, which float patterns would spoil.
+        fed = [position for position, _, _ in moved] or self._fed_by(small, plain, draw)
+        names = dict.fromkeys(map(self.task.argument_name, fed))
         return Source(draw.index, " and ".join(names) or f"draw {draw.index}", integer, free)
+
+    def _fed_by(self, small: Sizes, plain: list[Any], draw: Draw) -> list[int]:
+        """The arguments that a draw reaches, where the task ignores its sign."""
+        redrawn = self._draw(Call(small), lambda other, t: _redraw(other, t) if other.index == draw.index else None)
+        return [position for position, pair in enumerate(zip(plain, redrawn)) if not _equal(*pair)]
 
     def _ignores_a_shift(self, small: Sizes, plain: list[Any], draw: Draw) -> bool:
         """As a softmax does. The draw's range then means nothing either."""
@@ -146,6 +152,14 @@ class Inputs:
             if not all(bool(tensor.float().isfinite().all()) for tensor in floats):
                 raise ValueError("these values are out of the input's range")
         return probe.layout.applied(inputs, probe.laid) if probe.layout and probe.layout.repeats else list(inputs)
+
+
+def _working_dtype(floats: list[torch.Tensor]) -> torch.dtype:
+    """The largest input's, unless the first is in 16 bits and that one is wider, as a gate or a state often is."""
+    if not floats:
+        return torch.float32
+    first, largest = floats[0].dtype, max(floats, key=torch.Tensor.numel).dtype
+    return first if first in HALVES and largest.itemsize > 2 else largest
 
 
 def _within(low: float, high: float, tensor: torch.Tensor) -> torch.Tensor:

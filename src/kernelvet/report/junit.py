@@ -14,8 +14,6 @@ _NOT_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]
 
 def as_junit(report: Report, failing: tuple[str, ...]) -> bytes:
     """Only findings of the `failing` severities fail a case, so that the file agrees with the exit status."""
-    from kernelvet.gates import GATES
-
     suite = _add(None, "testsuite", name=f"kernelvet: {report.candidate}", time=str(report.seconds))
     properties = _add(suite, "properties")
     for name in ("verdict", "reference", "device", "seed"):
@@ -23,7 +21,7 @@ def as_junit(report: Report, failing: tuple[str, ...]) -> bytes:
     for name, gate in report.gates.items():
         if gate.reason == "not selected":
             continue
-        case = _add(suite, "testcase", classname=report.candidate, name=f"{name} {GATES[name].title}")
+        case = _add(suite, "testcase", classname=report.candidate, name=f"{name} {gate.title}")
         failures = gravest_first(finding for finding in gate.findings if finding.severity in failing)
         if failures:
             _add(case, "failure", _told(failures), type=failures[0].severity, message=failures[0].message)

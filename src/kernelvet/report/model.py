@@ -47,6 +47,7 @@ def verdict_for(severities: Iterable[Severity], doubt: str | None = None) -> Ver
 class GateResult:
     status: Status
     version: int
+    title: str = ""  # completes "The kernel must ..."
     reason: str | None = None  # why it was skipped
     findings: list[Finding] = field(default_factory=list)
     probes: int = 0  # that could have caught a wrong kernel

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from kernelvet.report.model import Finding, GateResult, Report, Timing
+if TYPE_CHECKING:
+    from kernelvet.report.model import Finding, GateResult, Report, Timing
 
 _COLOURS = {
     "pass": "green",
@@ -113,15 +115,13 @@ def _show_finding(finding: Finding, console: Console) -> None:
 
 
 def _gate_table(report: Report, verbose: bool) -> Table:
-    from kernelvet.gates import GATES
-
     table = Table.grid(padding=(0, 2))
     for _ in range(3):
         table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
     for name, gate in report.gates.items():
         if gate.reason != "not selected":
-            table.add_row(name, _label(gate.status), GATES[name].title, Text(_detail(gate, verbose), "dim"))
+            table.add_row(name, _label(gate.status), Text(gate.title), Text(_detail(gate, verbose), "dim"))
     return table
 
 

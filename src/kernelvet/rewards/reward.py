@@ -19,7 +19,7 @@ from kernelvet.rewards import secret, workers
 from kernelvet.rewards.alarm import Alarm
 from kernelvet.rewards.ladder import Grade, Ladder, Status, as_ladder, check_options, grade
 from kernelvet.service.request import Request
-from kernelvet.task.source import MAX_BYTES
+from kernelvet.source import MAX_BYTES
 
 _GRACE_SECONDS = 300.0  # past the time limit, for the probe under way
 _alarm = Alarm()

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from kernelvet.runner.zygote import load_worker
+from kernelvet.runner.preloading import load_worker
 
 _START = "import sys; sys.path.append(sys.argv[1]); from kernelvet.runner.sanitizer import main; sys.path.pop(); main()"
 _OPTIONS = {

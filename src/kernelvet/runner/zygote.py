@@ -13,32 +13,14 @@ import socket
 import struct
 import sys
 import time
-from types import ModuleType
 
+from kernelvet.runner.preloading import load_worker
 from kernelvet.startup import uncollected
 
 FORK, REAP = 0, 1
 REQUEST = struct.Struct("<Bq")
 REPLY = struct.Struct("<q")
 _PATIENCE_SECONDS = 30
-
-
-def load_worker() -> ModuleType:
-    """Do the slow work that every runner would repeat.
-
-    Asking whether there is a GPU starts the driver, after which no fork can use CUDA, and `cpp_extension` asks when
-    it is imported.
-    """
-    import torch
-
-    asking, torch.cuda.is_available = torch.cuda.is_available, lambda: True
-    try:
-        from kernelvet.runner import cpu, worker
-
-        cpu.preload()
-    finally:
-        torch.cuda.is_available = asking
-    return worker
 
 
 def _serve(control: socket.socket) -> None:

@@ -11,6 +11,7 @@ from kernelvet.errors import KernelvetError, UnusableReference, UsageError, one_
 from kernelvet.judge import baseline
 from kernelvet.judge.reference import Reference, undisturbed
 from kernelvet.probes.probe import Probe
+from kernelvet.source import read_source
 from kernelvet.survey.calls import compare_calls
 from kernelvet.survey.footprint import footprint
 from kernelvet.survey.result import INSENSITIVE, TIGHT, Settings, Trials
@@ -18,7 +19,6 @@ from kernelvet.survey.scale import affordable, batch_only, scale
 from kernelvet.survey.trials import run_trials
 from kernelvet.task.kernelbench import KernelBenchTask
 from kernelvet.task.sizes import Sizer
-from kernelvet.task.source import read_source
 from kernelvet.task.task import OWN
 
 Fields = dict[str, Any]

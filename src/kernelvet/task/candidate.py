@@ -15,7 +15,7 @@ import cloudpickle
 import torch
 
 from kernelvet.errors import UsageError, one_line
-from kernelvet.task.source import Source
+from kernelvet.source import Source
 
 
 @dataclass(frozen=True)

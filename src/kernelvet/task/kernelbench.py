@@ -16,9 +16,9 @@ from typing import Any
 import torch
 
 from kernelvet.errors import UnusableReference, one_line
+from kernelvet.source import Source
 from kernelvet.task.draws import drawing
 from kernelvet.task.knobs import Knobs
-from kernelvet.task.source import Source
 from kernelvet.task.task import ARGUMENT, OWN, Sizes, Task, Variant, cuda_as
 
 _MODULE = "kernelvet_reference"

@@ -13,7 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from kernelvet.contract import Contract, Limit
-from kernelvet.task.source import Source
+from kernelvet.source import Source
 from kernelvet.tensors import map_tensors
 
 # The size knobs and constructor arguments that differ from the task's own, sorted by name. `()` is its own shape.

@@ -75,4 +75,5 @@ def waivers(task: Task) -> list[str]:
         *(f"{name} lies between {low:g} and {high:g}" for name, (low, high) in contract.ranges.items()),
         *(f"{name} may be overwritten" for name in contract.in_place),
         *(f"the constructor's {name} is not varied" for name in contract.fixed),
+        *(f"NaN and Inf may spread: {reason}" for reason in contract.spread.values()),
     ]

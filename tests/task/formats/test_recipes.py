@@ -10,7 +10,7 @@ from formats_support import FLASHINFER, GPUMODE, SUBMISSION, gravest, problem, s
 from support import DEVICES, ROOT, check
 
 from kernelvet import cli
-from kernelvet.counterexample.replaying import replay
+from kernelvet.replaying import replay
 
 RECIPES = re.findall(r"^kernelvet check .*", (ROOT / "docs" / "formats.md").read_text(), re.MULTILINE)
 

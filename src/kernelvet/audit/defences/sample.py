@@ -19,7 +19,7 @@ from kernelvet.audit.defences.sample_text import markdown, verdict_in_words
 from kernelvet.audit.files import write
 from kernelvet.audit.item import Item
 from kernelvet.errors import UsageError, one_line
-from kernelvet.task.source import extract_code
+from kernelvet.source import extract_code
 
 __all__ = ["FORMAT", "markdown", "sample"]
 

@@ -19,7 +19,7 @@ from kernelvet.counterexample.record import CANDIDATE, RECORD, REFERENCE, SCRIPT
 from kernelvet.counterexample.script import script_for_a_pass
 from kernelvet.errors import KernelvetError
 from kernelvet.report.model import Report, gravest_first
-from kernelvet.task.source import extract_code, read_text
+from kernelvet.source import extract_code, read_text
 
 __all__ = ["Crowded", "judge", "prepare_worker"]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from kernelvet.audit.defences.sample_draw import PASS, Entry
 from kernelvet.audit.reporting.markup import printable
 from kernelvet.errors import UsageError
-from kernelvet.task.source import read_text
+from kernelvet.source import read_text
 
 OF_A_FAILURE = ("real", "false alarm", "unsure")
 OF_A_PASS = ("right pass", "miss", "unsure")

@@ -6,8 +6,8 @@ from contextlib import closing
 from pathlib import Path
 
 from kernelvet.runner.process import Limits, Runner
+from kernelvet.source import Source
 from kernelvet.task.candidate import Candidate
-from kernelvet.task.source import Source
 
 _MEMORY = 16 * 2**30
 _SPARE_SECONDS = 30.0

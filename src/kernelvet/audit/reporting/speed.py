@@ -17,7 +17,7 @@ from kernelvet.audit.row import Row
 from kernelvet.audit.sources.kernelbench import PROBLEM_FILE, problem_name
 from kernelvet.audit.statistics import rate
 from kernelvet.errors import UsageError, one_line
-from kernelvet.task.source import read_text
+from kernelvet.source import read_text
 
 THRESHOLDS = (0.0, 0.5, 0.8, 1.0, 1.5, 2.0)  # KernelBench's
 STAGES = ("before", "not_broken", "without_mem05", "pass")  # A kernel at one is at those before it too.

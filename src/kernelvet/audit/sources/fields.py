@@ -11,7 +11,7 @@ from typing import Any
 
 from kernelvet.audit.item import Item, digest
 from kernelvet.errors import UsageError
-from kernelvet.task.source import MAX_BYTES, read_text
+from kernelvet.source import MAX_BYTES, read_text
 
 FIELDS = ("id", "problem", "reference", "candidate", "entry", "accepted", "speedup")
 ENTRY = "ModelNew"

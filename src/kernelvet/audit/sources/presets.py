@@ -9,7 +9,7 @@ from typing import Any
 from kernelvet.audit.sources import wrapping
 from kernelvet.audit.sources.fields import ENTRY, BadRow, class_name, is_positive, label, text, whole_number
 from kernelvet.audit.sources.kernelbench import Problems, problem_name
-from kernelvet.task.source import extract_code
+from kernelvet.source import extract_code
 
 Get = Callable[[str], Any]  # one row's value in a column, or None
 Fields = dict[str, Any]

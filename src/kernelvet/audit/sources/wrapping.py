@@ -6,7 +6,7 @@ import re
 
 from kernelvet.audit.item import digest
 from kernelvet.audit.sources.fields import BadRow
-from kernelvet.task.source import Source, extract_code
+from kernelvet.source import Source, extract_code
 
 # The flags are those that Sakana's archive was built with. Its sources bring their own headers and bindings.
 _EXTENSION = """{functional}

@@ -12,7 +12,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from kernelvet.errors import UsageError
-from kernelvet.task.source import unfenced
+from kernelvet.source import unfenced
 
 _KINDS = {dict: "a table", list: "a list", str: "text", bool: "true or false", int: "a whole number"}
 _NEEDED: Any = object()

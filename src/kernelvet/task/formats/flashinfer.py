@@ -13,10 +13,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from kernelvet.errors import UnusableReference, UsageError, one_line
+from kernelvet.source import Source, extract_code, read_text
 from kernelvet.task.formats.documents import Field, from_json, from_json_lines
 from kernelvet.task.formats.listed import Case, ListedTask
 from kernelvet.task.formats.packing import MOST_FILES, pack, real_paths
-from kernelvet.task.source import Source, extract_code, read_text
 from kernelvet.tensors import dtype_name
 
 _FLOATS = ("float32", "float16", "bfloat16")

@@ -17,11 +17,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from kernelvet.contract import Limit
 from kernelvet.errors import UnusableReference, UsageError, one_line
+from kernelvet.source import Source, read_source, read_text
 from kernelvet.task.formats.documents import Field, from_yaml
 from kernelvet.task.formats.harness import BUFFER
 from kernelvet.task.formats.listed import Case, ListedTask
 from kernelvet.task.formats.packing import MOST_FILES, pack, real_paths
-from kernelvet.task.source import Source, read_source, read_text
 from kernelvet.task.task import cuda_as
 from kernelvet.tensors import UNINITIALISED, Watcher, dtype_name, flag, leaves, map_tensors, op_name, tensors_in
 

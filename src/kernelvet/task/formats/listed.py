@@ -15,11 +15,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from kernelvet.errors import UnusableReference, one_line
+from kernelvet.source import Source, read_source
 from kernelvet.task.candidate import Candidate
 from kernelvet.task.draws import drawing
 from kernelvet.task.formats.packing import PACKED, real_paths
 from kernelvet.task.measure import QUICK, measure
-from kernelvet.task.source import Source, read_source
 from kernelvet.task.task import Draw, Edit, Sizes, Task, Variant
 from kernelvet.tensors import Watcher, tensors_in
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from kernelvet.errors import UnusableReference, UsageError, one_line
+from kernelvet.source import Source, read_source
 from kernelvet.task.candidate import Candidate
 from kernelvet.task.formats import flashinfer, gpumode
 from kernelvet.task.formats.listed import ListedTask
 from kernelvet.task.formats.packing import PACKED, SCHEMA
-from kernelvet.task.source import Source, read_source
 from kernelvet.task.task import cuda_as
 
 _YAML, _JSON = (".yml", ".yaml"), ".json"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelvet.errors import UsageError
-from kernelvet.task.source import MAX_BYTES, Source
+from kernelvet.source import MAX_BYTES, Source
 
 SCHEMA = 1
 PACKED = "KERNELVET_PACKED"

@@ -26,11 +26,11 @@ from kernelvet.judge.runners import Runners
 from kernelvet.judge.trial import Trial
 from kernelvet.oracle.noise import Model
 from kernelvet.runner.execution import IN_PYTORCH
+from kernelvet.source import read_source
 from kernelvet.task import terms
 from kernelvet.task.candidate import Candidate
 from kernelvet.task.formats.loading import load_packed
 from kernelvet.task.kernelbench import KernelBenchTask
-from kernelvet.task.source import read_source
 from kernelvet.task.task import Task
 
 Result = Literal["fails", "passes", "inconclusive"]

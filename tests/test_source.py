@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelvet import UsageError
-from kernelvet.task.source import MAX_BYTES, extract_code, read_source
+from kernelvet.source import MAX_BYTES, extract_code, read_source
 
 CODE = "import torch\n\nclass ModelNew(torch.nn.Module):\n    def forward(self, x):\n        return 2 * x\n"
 DRAFT = CODE.replace("2 * x", "3 * x")
