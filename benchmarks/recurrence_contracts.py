@@ -1,0 +1,100 @@
+"""Holds gatedscan, bugs seeded in it, or its peers to the family's contracts. A row is written as each check ends.
+
+    python benchmarks/recurrence_contracts.py {portable,native,bugs,peers} OUT.jsonl [--jobs N] [--head-size N]
+
+Rows that OUT already has are not run again.
+"""
+
+import argparse
+import importlib.util
+import json
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import recurrence_bugs
+import torch
+
+from kernelvet import recurrence
+
+
+class Job(NamedTuple):
+    subject: str  # a back end of ours, a bug or a peer
+    member: str
+    packed: bool
+
+
+_PEERS = {"fla": "recurrence_pinned", "flash_qla": "flash_qla"}
+
+
+def jobs(kind: str) -> list[Job]:
+    if kind == "bugs":
+        return [Job(name, bug.member, bug.packed) for name, bug in recurrence_bugs.BUGS.items()]
+    subjects = [peer for peer in _PEERS if importlib.util.find_spec(peer)] if kind == "peers" else [kind]
+    every = (Job(s, member, packed) for s in subjects for member in recurrence.MEMBERS for packed in (False, True))
+    return [job for job in every if job.subject != "flash_qla" or job.member == "gated_delta_rule"]
+
+
+def judge(job: Job, **options: Any) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        if job.subject in recurrence_bugs.BUGS:
+            recurrence_bugs.seed(job.subject, Path(folder))
+            module, options = recurrence_bugs.COPY, {"keywords": {"backend": "portable"}, "fail_fast": True, **options}
+        elif job.subject in _PEERS:
+            module = _PEERS[job.subject]
+        else:
+            module, options = "gatedscan", {"keywords": {"backend": job.subject}, **options}
+        sys.path.append(folder)
+        try:
+            report = recurrence.check(job.member, f"{module}.chunk_{job.member}", packed=job.packed, **options)
+        finally:
+            sys.path.remove(folder)
+    facts = {name: getattr(report, name) for name in ("verdict", "reason", "doubt", "coverage", "seconds", "seed")}
+    return {
+        **job._asdict(),
+        **facts,
+        "device": torch.cuda.get_device_name() if report.device == "cuda" else "cpu",
+        "head_size": options["head_size"],
+        "versions": report.versions,
+        "probes": {name: gate.probes for name, gate in report.gates.items()},
+        "findings": [
+            {
+                name: getattr(finding, name)
+                for name in ("gate", "severity", "message", "input", "where", "got", "expected")
+            }
+            for gate in report.gates.values()
+            for finding in gate.findings
+        ],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("kind", choices=["portable", "native", "bugs", "peers"])
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--head-size", type=int, default=128)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--member", choices=recurrence.MEMBERS)
+    parser.add_argument("--save", type=Path, help="a folder for each failure's input and stand-alone script")
+    given = parser.parse_args()
+    rows = [json.loads(line) for line in given.out.read_text().splitlines()] if given.out.exists() else []
+    alike = (row for row in rows if (row["seed"], row["head_size"]) == (given.seed, given.head_size))
+    done = {Job(*(row[name] for name in Job._fields)) for row in alike}
+    wanted = [job for job in jobs(given.kind) if job not in done and given.member in (None, job.member)]
+    with ProcessPoolExecutor(given.jobs, max_tasks_per_child=1) as pool, given.out.open("a") as out:
+        futures = []
+        for job in wanted:
+            save = given.save and given.save / "-".join([job.subject, job.member, *["packed"] * job.packed])
+            futures.append(pool.submit(judge, job, head_size=given.head_size, seed=given.seed, save=save))
+        for future in as_completed(futures):
+            row = future.result()
+            print(json.dumps(row), file=out, flush=True)
+            failed = sorted({finding["gate"] for finding in row["findings"] if finding["severity"] != "note"})
+            print(row["subject"], row["member"], *["packed"] * row["packed"], row["verdict"], *failed, flush=True)
+
+
+if __name__ == "__main__":
+    main()

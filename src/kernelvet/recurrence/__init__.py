@@ -1,0 +1,135 @@
+"""Contracts for the gated linear recurrence family. They judge any function with flash-linear-attention's signatures.
+
+Only kernelvet's public names are used here, so this is also a model for another library's contracts.
+"""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import re
+import sys
+from collections.abc import Callable, Mapping
+from importlib import resources
+from typing import Any
+
+import kernelvet
+from kernelvet import Contract, Report, UsageError
+
+__all__ = ["MEMBERS", "check"]
+
+MEMBERS = ("linear_attn", "simple_gla", "gla", "gated_delta_rule", "kda", "gdn2")
+_LARGEST_HEAD = 256
+_CONTRACT = Contract(
+    full_size=True,
+    sizes={"length": {"include": [1, 63, 64, 65]}},
+    spread={"within_chunks": "within their own chunk of 64 tokens; in gradients, within their own sequence and head"},
+)
+
+_CANDIDATE = """\
+import torch
+from {module} import {name} as function
+
+
+class ModelNew(torch.nn.Module):
+    def forward(self, q, k, v, g, beta, b, w, initial_state, cu_seqlens):
+        given = dict({gate}=g, beta=beta, b=b, w=w, initial_state=initial_state, cu_seqlens=cu_seqlens)
+        given = {{name: x for name, x in given.items() if x is not None}}
+        return function(q, k, v, **given, **{keywords!r})
+"""
+
+
+def check(
+    member: str,
+    function: Callable[..., Any] | str,
+    *,
+    packed: bool = False,
+    head_size: int | tuple[int, int] = 128,
+    keywords: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Report:
+    """Hold a function to one member's contract.
+
+    Args:
+        member: One of `MEMBERS`.
+        function: A function at the top level of an importable module, or its dotted name. Given the name, this
+            process does not import it.
+        packed: Call it as models do: with `cu_seqlens` and, where fla has them, the L2 norm and grouped value heads.
+        head_size: K and V, or one size for both.
+        keywords: Further arguments for the function, which must not change its result. Literals only.
+        options: Those of `kernelvet.check`. `train` is on unless it is given.
+    """
+    if member not in MEMBERS:
+        raise UsageError(f"member is {member!r:.60}; it must be one of {', '.join(MEMBERS)}")
+    if taken := options.keys() & {"contract", "entry", "inputs", "workload"}:
+        raise UsageError(f"{min(taken)} cannot be given: the member's contract settles it")
+    name, (keys, values) = _dotted(function), _head(head_size)
+    normalise = bool(packed) and member in MEMBERS[3:]
+    constants = {"MEMBER": member, "PACKED": bool(packed), "NORMALISE": normalise, "keys": keys, "values": values}
+    if packed:
+        constants |= {"sequences": 3, "length": 230, "group": 2 if member in ("gated_delta_rule", "kda") else 1}
+    passed = {"output_final_state": True, **_literals(keywords)}
+    passed |= {"use_qk_l2norm_in_kernel": True} if normalise else {"normalize": False} if member == MEMBERS[0] else {}
+    module, _, bare = name.rpartition(".")
+    gate = "gk" if bare == "fused_recurrent_gla" else "g"
+    candidate = _CANDIDATE.format(module=module, name=bare, gate=gate, keywords=passed)
+    report = kernelvet.check(_task(constants), candidate, contract=_CONTRACT, **{"train": True, **options})
+
+    own = {"packed": packed, "head_size": head_size, "keywords": keywords}
+    call = f"kernelvet.recurrence.check({member!r}, {name!r}, " + "".join(f"{k}={v!r}, " for k, v in own.items() if v)
+    return _renamed(report, f"the {'packed ' * bool(packed)}{member} contract", name, call, options.get("train", True))
+
+
+def _task(constants: Mapping[str, Any]) -> str:
+    text = resources.files(__name__).joinpath("task.py").read_text(encoding="utf-8")
+    for name, value in constants.items():
+        text = re.sub(rf"(?m)^{name} = \S+", f"{name} = {value!r}", text, count=1)
+    return text
+
+
+def _dotted(function: Callable[..., Any] | str) -> str:
+    if isinstance(function, str):
+        name = function.strip().replace(":", ".")
+        if "." not in name or not all(part.isidentifier() for part in name.split(".")):
+            raise UsageError(f"function is {function!r:.80}; a name must be dotted, as in 'fla.ops.kda.chunk_kda'")
+        return name
+    module, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
+    if module == "__main__" or not callable(function) or getattr(sys.modules.get(module), name, None) is not function:
+        raise UsageError(
+            f"{function!r:.80} cannot be imported by name; define it at the top level of a module, "
+            "and give any further arguments as keywords"
+        )
+    return f"{module}.{name}"
+
+
+def _head(size: Any) -> tuple[int, int]:
+    pair = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    if len(pair) != 2 or not all(type(side) is int and 1 <= side <= _LARGEST_HEAD for side in pair):
+        raise UsageError(f"head_size is {size!r:.60}; it must be a number from 1 to {_LARGEST_HEAD}, or a pair (K, V)")
+    return pair[0], pair[1]
+
+
+def _literals(keywords: Mapping[str, Any] | None) -> dict[str, Any]:
+    """They are written into the candidate's source."""
+    try:
+        return dict(**ast.literal_eval(repr(dict(keywords or {}))))
+    except (ValueError, TypeError, SyntaxError):
+        raise UsageError(
+            f"keywords is {keywords!r:.80}; it must map names to numbers, text, None or booleans"
+        ) from None
+
+
+def _renamed(report: Report, reference: str, candidate: str, call: str, train: bool) -> Report:
+    """The report in the caller's terms, who has seen neither source."""
+
+    def replay(line: str) -> str:
+        line = line.replace(f" contract={_CONTRACT!r},", "" if train else " train=False,").replace(" train=True,", "")
+        return call + line.removeprefix("kernelvet.check(reference, candidate, ")
+
+    gates = {
+        name: dataclasses.replace(
+            gate, findings=[dataclasses.replace(f, replay=f.replay and replay(f.replay)) for f in gate.findings]
+        )
+        for name, gate in report.gates.items()
+    }
+    return dataclasses.replace(report, reference=reference, candidate=candidate, gates=gates)
