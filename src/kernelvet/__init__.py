@@ -1,6 +1,7 @@
 """Holds GPU kernels to a contract and shows the input that breaks them.
 
-The names in `__all__` are public, here and in `testing`, `rewards` and the modules of `adapters`. The rest is private.
+The names in `__all__` are public, here and in `testing`, `rewards`, `recurrence` and the modules of `adapters`. The
+rest is private.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from report_support import GATES, HOSTILE, audit, embedded, error, fault, hostile_rows, judgement, row
 
+from kernelvet.audit import markup
 from kernelvet.audit.defences import agreement
-from kernelvet.audit.reporting import listing, markup, wording, writing
+from kernelvet.audit.reporting import listing, wording, writing
 from kernelvet.audit.reporting.summary import Tally
 from kernelvet.cli.defend_sweep import sweep
 from kernelvet.cli.report import report

@@ -15,7 +15,7 @@ def agreement(folder: Annotated[Path, typer.Argument(metavar="DIR", help="An aud
     from kernelvet.audit import store
     from kernelvet.audit.defences.agreement import compute, markdown
     from kernelvet.audit.defences.documents import write_json
-    from kernelvet.audit.reporting.markup import printable
+    from kernelvet.audit.markup import printable
 
     result = compute(store.rows(folder))
     if not result["compared"]:

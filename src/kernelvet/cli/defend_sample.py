@@ -23,7 +23,7 @@ def sample(
     """
     from kernelvet.audit.defences import sample as defence
     from kernelvet.audit.defences.documents import write_json
-    from kernelvet.audit.reporting.markup import printable
+    from kernelvet.audit.markup import printable
     from kernelvet.audit.run import check_limits
 
     check_limits(jobs, None)

@@ -21,7 +21,8 @@ def report(
 
     Each KernelBench run in the audit also gets an eval_results.json, under DIR/kernelbench.
     """
-    from kernelvet.audit.reporting import markup, wording, writing
+    from kernelvet.audit import markup
+    from kernelvet.audit.reporting import wording, writing
 
     summary = writing.write(folder, baseline, fail_on)
     print(wording.headline(summary))

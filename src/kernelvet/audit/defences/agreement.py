@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from kernelvet.audit.reporting.markup import Table, counted, escape, plain
+from kernelvet.audit.markup import Table, counted, escape, plain
 from kernelvet.audit.row import Row
 from kernelvet.audit.statistics import rate
 

@@ -12,7 +12,7 @@ from typing import Any
 from kernelvet.audit import store
 from kernelvet.audit.defences.controls_text import FEWEST, markdown
 from kernelvet.audit.item import Item
-from kernelvet.audit.reporting.outcomes import reading
+from kernelvet.audit.outcomes import reading
 from kernelvet.audit.row import Row
 from kernelvet.audit.statistics import rate
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from kernelvet.audit.reporting.markup import Table, escape, plain
+from kernelvet.audit.markup import Table, escape, plain
 
 FEWEST = 7  # positive controls that must have passed
 _MOST_LISTED = 50

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from kernelvet.audit.item import digest
-from kernelvet.audit.reporting.outcomes import failures, reading, standing
+from kernelvet.audit.outcomes import failures, reading, standing
 from kernelvet.audit.row import Row
 from kernelvet.errors import UsageError
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kernelvet.audit.defences.sample_draw import PASS, Entry
-from kernelvet.audit.reporting.markup import printable
+from kernelvet.audit.markup import printable
 from kernelvet.errors import UsageError
 from kernelvet.source import read_text
 

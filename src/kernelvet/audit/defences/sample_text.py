@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kernelvet.audit.defences.sample_draw import PASS, Entry
-from kernelvet.audit.reporting.markup import Table, counted, percent, plain, printable
+from kernelvet.audit.markup import Table, counted, percent, plain, printable
 
 _SCRIPTS = ("reproduced", "not reproduced", "no script", "not run")
 _HEADINGS = {"person": "Labelled by a person", "model": "Model-labelled"}

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from kernelvet.audit.reporting.markup import Table, counted, escape, percent
-from kernelvet.audit.reporting.outcomes import APART, failures, reading, standing
+from kernelvet.audit.markup import Table, counted, escape, percent
+from kernelvet.audit.outcomes import APART, failures, reading, standing
 from kernelvet.audit.row import Row
 from kernelvet.audit.statistics import rate
 from kernelvet.oracle.threshold import THRESHOLD

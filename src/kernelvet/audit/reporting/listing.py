@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from kernelvet.audit import store
-from kernelvet.audit.reporting.markup import counted
-from kernelvet.audit.reporting.outcomes import findings
+from kernelvet.audit.markup import counted
+from kernelvet.audit.outcomes import findings
 from kernelvet.audit.row import Row
 
 MOST_KERNELS = 10_000

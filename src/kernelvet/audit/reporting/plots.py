@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 
 from kernelvet.audit.defences.sweep import SERIES, actual
-from kernelvet.audit.reporting.markup import printable
+from kernelvet.audit.markup import printable
 from kernelvet.audit.statistics import Rate
 
 # Stand-ins for the page's variables.

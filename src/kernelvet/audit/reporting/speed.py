@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kernelvet.audit.reporting.outcomes import APART, failures, standing
+from kernelvet.audit.outcomes import APART, failures, standing
 from kernelvet.audit.row import Row
 from kernelvet.audit.sources.kernelbench import PROBLEM_FILE, problem_name
 from kernelvet.audit.statistics import rate

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, get_args
 
-from kernelvet.audit.reporting.outcomes import APART, Outcome, Standing, outcome, standing
+from kernelvet.audit.outcomes import APART, Outcome, Standing, outcome, standing
 from kernelvet.audit.row import PAPER_GATES, Row
 from kernelvet.audit.statistics import Rate, rate
 

@@ -7,8 +7,8 @@ import pkgutil
 from importlib import resources
 from typing import Any
 
-from kernelvet.audit.reporting.markup import Table, counted, percent, plain, printable
-from kernelvet.audit.reporting.outcomes import APART
+from kernelvet.audit.markup import Table, counted, percent, plain, printable
+from kernelvet.audit.outcomes import APART
 from kernelvet.audit.reporting.speed import THRESHOLDS
 from kernelvet.audit.reporting.summary import Summary
 

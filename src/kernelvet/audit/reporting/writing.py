@@ -13,12 +13,12 @@ import jinja2
 from markdown_it import MarkdownIt
 
 from kernelvet._version import __version__
-from kernelvet.audit import files, store
-from kernelvet.audit.reporting import markup, plots, wording
+from kernelvet.audit import files, markup, store
+from kernelvet.audit.outcomes import APART, reading
+from kernelvet.audit.reporting import plots, wording
 from kernelvet.audit.reporting.defended import defences
 from kernelvet.audit.reporting.exporting import Export
 from kernelvet.audit.reporting.listing import Listing
-from kernelvet.audit.reporting.outcomes import APART, reading
 from kernelvet.audit.reporting.speed import Speeds
 from kernelvet.audit.reporting.summary import Summary, Tally
 from kernelvet.errors import UsageError
