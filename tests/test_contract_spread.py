@@ -43,8 +43,17 @@ def test_nothing_else_is_excused(subject):
     assert failed(check(doubling(), subject, gates="EXC-01", contract=BY_ROW)) == {"EXC-01"}
 
 
-@pytest.mark.parametrize(("axis", "verdict"), [(1, "pass"), (0, "fragile")])
-def test_gradients_are_held_to_it_too(axis, verdict):
+@pytest.mark.parametrize(
+    ("gradient", "verdict"),
+    [
+        ("2 * x * grad + 0 * x.sum(1, keepdim=True)", "pass"),
+        ("2 * x * grad + 0 * x.sum(0, keepdim=True)", "fragile"),
+        ("2 * x.nan_to_num() * grad", "pass"),
+        ("2 * x * grad + x.isnan().any(1, keepdim=True)", "fragile"),
+    ],
+    ids=["in its row", "past its row", "fewer NaNs", "a wrong number in its row"],
+)
+def test_gradients_are_held_to_it_too(gradient, verdict):
     subject = candidate(
         "Square.apply(x)",
         top=f"""
@@ -57,7 +66,7 @@ def test_gradients_are_held_to_it_too(axis, verdict):
             @staticmethod
             def backward(ctx, grad):
                 (x,) = ctx.saved_tensors
-                return 2 * x * grad + 0 * x.sum({axis}, keepdim=True)
+                return {gradient}
         """,
     )
     assert check(doubling(), subject, gates="EXC-01", contract=BY_ROW).verdict == verdict

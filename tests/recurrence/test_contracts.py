@@ -54,8 +54,9 @@ def test_every_member_passes_every_gate(member, packed):
 
 
 @pytest.mark.full
-def test_a_decoding_kernel_is_judged_too():
-    assert_passes(recurrence.check("gla", gatedscan.fused_recurrent_gla, gates="CMP-02", **QUICK))
+@pytest.mark.parametrize("member", recurrence.MEMBERS)
+def test_a_kernel_that_goes_token_by_token_passes_too(member):
+    assert_passes(recurrence.check(member, f"gatedscan.fused_recurrent_{member}", gates="CMP-02,EXC-01", **QUICK))
 
 
 @pytest.mark.gpu

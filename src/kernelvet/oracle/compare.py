@@ -60,7 +60,10 @@ def judge(expectation: Expectation, got: Outputs, model: Model, *, nan_input: bo
     got = {name: got[name].to(own.device) for name, own in expectation.trace.native.items()}
     for name, allowed in expectation.spread.items():
         own = expectation.trace.native[name].to(got[name].dtype)
-        got[name] = torch.where(allowed & ~got[name].isfinite(), own, got[name])
+        free = ~got[name].isfinite()
+        if name.startswith("gradient of "):  # Which of these a NaN reaches depends on how the reference is written.
+            free |= ~own.isfinite()
+        got[name] = torch.where(allowed & free, own, got[name])
     result = _settle(expectation, got, model, nan_input)
     if result.mismatch and result.mismatch.kind == "value":
         for wider in _explanations(expectation, model, tf32_possible):
