@@ -14,6 +14,7 @@ class Bug(NamedTuple):
     file: str
     old: str
     new: str
+    state: bool = True
 
 
 _SCANS, _TILES, _FACTORS, _MATRICES, _GRADIENTS, _HEADS = (
@@ -37,6 +38,9 @@ BUGS = {
         "linear_attn", False, _SCANS, "keys, state)\n", "keys, state).to(dtype).to(tl.float32)\n"
     ),
     "the final state has no gradient": Bug("linear_attn", False, _SCANS, "load_state(d_final,", "load_state(None,"),
+    "no state is not zeros": Bug(
+        "gla", False, _TILES, "state = tl.zeros([BV, BK], ", "state = tl.full([BV, BK], 0.1, ", state=False
+    ),
     "the state's gradient never decays": Bug(
         "gdn2", False, _SCANS, "d_state *= factors.load_fade", "factors.load_fade"
     ),

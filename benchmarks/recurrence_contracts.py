@@ -8,6 +8,7 @@ Rows that OUT already has are not run again.
 import argparse
 import importlib.util
 import json
+import re
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -24,16 +25,21 @@ class Job(NamedTuple):
     subject: str  # a back end of ours, a bug or a peer
     member: str
     packed: bool
+    state: bool = True
+
+    def __str__(self) -> str:
+        return " ".join([self.subject, self.member, *["packed"] * self.packed, *["stateless"] * (not self.state)])
 
 
+_FORMS = [(False, True), (True, True), (False, False)]  # packed, and with a state
 _PEERS = {"fla": "recurrence_pinned", "flash_qla": "flash_qla"}
 
 
 def jobs(kind: str) -> list[Job]:
     if kind == "bugs":
-        return [Job(name, bug.member, bug.packed) for name, bug in recurrence_bugs.BUGS.items()]
+        return [Job(name, bug.member, bug.packed, bug.state) for name, bug in recurrence_bugs.BUGS.items()]
     subjects = [peer for peer in _PEERS if importlib.util.find_spec(peer)] if kind == "peers" else [kind]
-    every = (Job(s, member, packed) for s in subjects for member in recurrence.MEMBERS for packed in (False, True))
+    every = (Job(subject, member, *form) for subject in subjects for member in recurrence.MEMBERS for form in _FORMS)
     return [job for job in every if job.subject != "flash_qla" or job.member == "gated_delta_rule"]
 
 
@@ -48,11 +54,13 @@ def judge(job: Job, **options: Any) -> dict[str, Any]:
             module, options = "gatedscan", {"keywords": {"backend": job.subject}, **options}
         sys.path.append(folder)
         try:
-            report = recurrence.check(job.member, f"{module}.chunk_{job.member}", packed=job.packed, **options)
+            function = f"{module}.chunk_{job.member}"
+            report = recurrence.check(job.member, function, packed=job.packed, state=job.state, **options)
         finally:
             sys.path.remove(folder)
     facts = {name: getattr(report, name) for name in ("verdict", "reason", "doubt", "coverage", "seconds", "seed")}
     return {
+        "format": 1,
         **job._asdict(),
         **facts,
         "device": torch.cuda.get_device_name() if report.device == "cuda" else "cpu",
@@ -70,6 +78,10 @@ def judge(job: Job, **options: Any) -> dict[str, Any]:
     }
 
 
+def _job(row: dict[str, Any]) -> Job:
+    return Job(*(row[name] for name in Job._fields))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kind", choices=["portable", "native", "bugs", "peers"])
@@ -82,18 +94,18 @@ def main() -> None:
     given = parser.parse_args()
     rows = [json.loads(line) for line in given.out.read_text().splitlines()] if given.out.exists() else []
     alike = (row for row in rows if (row["seed"], row["head_size"]) == (given.seed, given.head_size))
-    done = {Job(*(row[name] for name in Job._fields)) for row in alike}
+    done = set(map(_job, alike))
     wanted = [job for job in jobs(given.kind) if job not in done and given.member in (None, job.member)]
     with ProcessPoolExecutor(given.jobs, max_tasks_per_child=1) as pool, given.out.open("a") as out:
         futures = []
         for job in wanted:
-            save = given.save and given.save / "-".join([job.subject, job.member, *["packed"] * job.packed])
+            save = given.save and given.save / re.sub(r"\W+", "-", str(job))
             futures.append(pool.submit(judge, job, head_size=given.head_size, seed=given.seed, save=save))
         for future in as_completed(futures):
             row = future.result()
             print(json.dumps(row), file=out, flush=True)
             failed = sorted({finding["gate"] for finding in row["findings"] if finding["severity"] != "note"})
-            print(row["subject"], row["member"], *["packed"] * row["packed"], row["verdict"], *failed, flush=True)
+            print(_job(row), row["verdict"], *failed, flush=True)
 
 
 if __name__ == "__main__":

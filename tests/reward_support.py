@@ -32,4 +32,5 @@ def warm_workers():
         patch.setenv("KERNELVET_SECRET", SECRET)
         patch.setattr(reward, "_alarm", Alarm())
         yield
-    workers.close()
+    while workers._services:
+        workers._services.popitem()[1].close()

@@ -73,13 +73,13 @@ def test_gradients_are_held_to_it_too(gradient, verdict):
 
 
 def test_a_saved_counterexample_keeps_the_waiver(tmp_path):
-    (tmp_path / "mended.py").write_text(filling(f"{ITS_ROW} & x.isfinite()"))
     report = check(doubling(), filling("x.isnan().any()"), gates="EXC-01", contract=BY_ROW, save=tmp_path, shrink=0)
     folder = tmp_path / "EXC-01"
-    assert report.verdict == "fragile" and replay(folder, tmp_path / "mended.py")[0].result == "passes"
-    assert subprocess.run([sys.executable, "show.py"], cwd=folder, capture_output=True).returncode == 1
-    (tmp_path / "mended.py").replace(folder / "candidate.py")
-    assert subprocess.run([sys.executable, "show.py"], cwd=folder, capture_output=True).returncode == 0
+    assert report.verdict == "fragile"
+    for subject, wrong in ((filling(f"{ITS_ROW} & x.isfinite()"), False), (filling("x.isnan()", "0"), True)):
+        (other := tmp_path / "other.py").write_text(subject)
+        assert (replay(folder, other)[0].result != "passes") == wrong
+        assert subprocess.run([sys.executable, "show.py", other], cwd=folder, capture_output=True).returncode == wrong
 
 
 @pytest.mark.parametrize(
@@ -104,6 +104,11 @@ def test_full_size_takes_hard_values_to_the_tasks_own_shape():
     assert check(large, subject, gates="CMP-01").verdict == "pass"
     report = check(large, subject, gates="CMP-01", contract=Contract(full_size=True))
     assert report.verdict == "fragile" and not report.waivers
+
+
+def test_full_size_is_refused_for_a_large_task():
+    with pytest.raises(UsageError, match="too large for the contract's full_size"):
+        check(task("2 * x", sizes="rows, cols = 32768, 32768"), candidate("2 * x"), contract=Contract(full_size=True))
 
 
 def test_a_16_bit_task_keeps_its_larger_float32_input_when_other_dtypes_are_tried():

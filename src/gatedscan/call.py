@@ -41,7 +41,11 @@ class Settings(NamedTuple):
     backend: str = "auto"  # a Backend
 
 
+def count_sequences(tokens: Tensor, cu_seqlens: Tensor | None) -> int:
+    return tokens.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+
+
 def state_shape(x: Inputs, settings: Settings) -> tuple[int, int, int, int]:
-    sequences = x.q.shape[0] if settings.cu_seqlens is None else settings.cu_seqlens.shape[0] - 1
+    sequences = count_sequences(x.q, settings.cu_seqlens)
     heads, keys, values = x.v.shape[2], x.q.shape[3], x.v.shape[3]
     return (sequences, heads, values, keys) if settings.v_first else (sequences, heads, keys, values)

@@ -2,16 +2,24 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
+
+from gatedscan.call import Backend
 
 MAX_HEAD_SIZE = 256
 MAX_HEADS = 2**16
 MAX_LENGTH = 2**31 - 2**8
 _ON_A_GPU = (torch.bfloat16, torch.float16, torch.float32)
 _FLOATS = (*_ON_A_GPU, torch.float64)
+_BACKENDS = get_args(Backend)
+
+
+def check_backend(backend: Any) -> None:
+    if not isinstance(backend, str) or backend not in _BACKENDS:
+        raise ValueError(f'backend must be "auto", "portable" or "native", not {backend!r}')
 
 
 def check_tensor(name: str, tensor: Any, q: Any, dtypes: Sequence[torch.dtype] = _FLOATS) -> None:

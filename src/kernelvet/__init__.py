@@ -4,6 +4,7 @@ The names in `__all__` are public, here and in `testing`, `rewards`, `recurrence
 rest is private.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from kernelvet._version import __version__
@@ -28,9 +29,11 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """`check` needs torch, which takes seconds to import; `kernelvet --help` should not."""
+    """These need torch, which takes seconds to import; `kernelvet --help` should not."""
     if name == "check":
         from kernelvet.checking import check
 
         return check
+    if name == "recurrence":
+        return importlib.import_module("kernelvet.recurrence")
     raise AttributeError(f"module 'kernelvet' has no attribute {name!r}")

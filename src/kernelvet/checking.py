@@ -22,7 +22,7 @@ from kernelvet.errors import UsageError
 from kernelvet.examine import Progress, examine
 from kernelvet.hardware import parse_arch
 from kernelvet.judge.options import Options
-from kernelvet.judge.reference import undisturbed
+from kernelvet.judge.process_state import undisturbed
 from kernelvet.judge.runners import Runners
 from kernelvet.report.model import Report
 from kernelvet.runner.spawn import zygote

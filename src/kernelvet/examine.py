@@ -17,7 +17,8 @@ from kernelvet.hardware import DEFAULT_ARCH
 from kernelvet.judge import baseline
 from kernelvet.judge.lab import Lab
 from kernelvet.judge.options import Options
-from kernelvet.judge.reference import reference_for, undisturbed
+from kernelvet.judge.process_state import undisturbed
+from kernelvet.judge.reference import reference_for
 from kernelvet.judge.runners import Runners
 from kernelvet.probes.probe import TIMED, Probe
 from kernelvet.report.model import Finding, GateResult, Report, Timing, gravest_first, verdict_for

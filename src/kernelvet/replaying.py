@@ -21,7 +21,7 @@ from kernelvet.gates.findings import finding_for
 from kernelvet.judge import baseline
 from kernelvet.judge.lab import Lab
 from kernelvet.judge.options import Options
-from kernelvet.judge.reference import undisturbed
+from kernelvet.judge.process_state import undisturbed
 from kernelvet.judge.runners import Runners
 from kernelvet.judge.trial import Trial
 from kernelvet.oracle.noise import Model

@@ -59,6 +59,14 @@ def test_a_run_writes_its_record_and_its_plot_and_a_second_keeps_them(train):
     assert (blue > red + 0.2).sum() > 500  # the curve
 
 
+def test_an_earlier_run_is_not_replaced(train):
+    assert train("--out", "run").exit_code == 0
+    before = {path: path.read_bytes() for path in Path("run").iterdir()}
+    ended = train("--out", "run", "--seed", "1")
+    assert ended.exit_code == 2 and "choose another --out" in ended.output
+    assert before == {path: path.read_bytes() for path in Path("run").iterdir()}
+
+
 def test_every_flag_reaches_the_run(train):
     flags = "--member Mamba-2 --task Recall --steps 1 --heads 3 --lr 0.5 --seed 9 --dtype bfloat16 --backend portable"
     assert train(*flags.split(), "--out", "a/b").exit_code == 0

@@ -29,7 +29,7 @@ def assert_passes(report):
 
 
 def test_a_member_passes_with_one_printed_waiver():
-    report = recurrence.check("simple_gla", gatedscan.chunk_simple_gla, packed=True, gates="CMP-02", **QUICK)
+    report = recurrence.check("simple_gla", gatedscan.chunk_simple_gla, state=False, gates="CMP-02", **QUICK)
     assert_passes(report)
     assert "waived: NaN and Inf may spread" in str(report) and report.candidate.endswith(".chunk_simple_gla")
 
@@ -47,10 +47,9 @@ def test_a_findings_replay_line_shows_it_again():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("packed", [False, True], ids=["batched", "packed"])
 @pytest.mark.parametrize("member", recurrence.MEMBERS)
-def test_every_member_passes_every_gate(member, packed):
-    assert_passes(recurrence.check(member, f"gatedscan.chunk_{member}", packed=packed, **QUICK))
+def test_every_member_passes_every_gate(member):
+    assert_passes(recurrence.check(member, f"gatedscan.chunk_{member}", packed=True, **QUICK))
 
 
 @pytest.mark.full
@@ -61,13 +60,13 @@ def test_a_kernel_that_goes_token_by_token_passes_too(member):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["portable", pytest.param("native", marks=needs_gluon)])
-@pytest.mark.parametrize("packed", [False, True], ids=["batched", "packed"])
+@pytest.mark.parametrize("form", [{}, {"packed": True}, {"state": False}], ids=str)
 @pytest.mark.parametrize("member", recurrence.MEMBERS)
-def test_every_member_passes_on_a_gpu(member, packed, backend):
+def test_every_member_passes_on_a_gpu(member, form, backend):
     if backend == "native":
         skip_unless_native_serves()
     function, keywords = f"gatedscan.chunk_{member}", {"backend": backend}
-    assert_passes(recurrence.check(member, function, packed=packed, keywords=keywords, seed=0))
+    assert_passes(recurrence.check(member, function, keywords=keywords, seed=0, **form))
 
 
 @pytest.mark.full
@@ -82,6 +81,24 @@ def test_each_bug_still_fits_the_source(name, tmp_path):
     recurrence_bugs.seed(name, tmp_path)
     bug = recurrence_bugs.BUGS[name]
     assert ast.parse(text := (tmp_path / recurrence_bugs.COPY / bug.file).read_text()) and bug.new in text
+
+
+SHORT = """
+import gatedscan
+
+def chunk(q, k, v, **options):
+    assert q.shape[3] == v.shape[3] == 16
+    o, state = gatedscan.chunk_linear_attn(q, k, v, **options)
+    o[:, 1024:] = 0
+    return o, state
+"""
+
+
+def test_a_kernel_for_one_head_size_meets_long_sequences(tmp_path, monkeypatch):
+    (tmp_path / "short.py").write_text(SHORT)
+    monkeypatch.syspath_prepend(tmp_path)
+    report = recurrence.check("linear_attn", "short.chunk", gates="CMP-03", fail_fast=True, train=False, **QUICK)
+    assert failed(report) == {"CMP-03"} and "elements are wrong" in report.findings[0].message
 
 
 LEAKY = """
@@ -107,6 +124,7 @@ def test_a_nan_may_reach_other_channels_but_no_other_sequence_chunk_or_head(axis
     [
         ({"member": "mamba"}, "one of linear_attn"),
         ({"function": "chunk_kda"}, "must be dotted"),
+        ({"function": "gatedscan.chunk_kad", **QUICK}, "gatedscan has no function called chunk_kad"),
         ({"function": "os.path; import sys.exit"}, "must be dotted"),
         ({"function": lambda q, k, v: v}, "cannot be imported by name"),
         ({"function": functools.partial(gatedscan.chunk_kda, backend="native")}, "further arguments as keywords"),

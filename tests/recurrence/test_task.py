@@ -20,7 +20,7 @@ from kernelvet.task.task import OWN
 
 def loaded(member, packed, **sizes):
     constants = {"MEMBER": member, "PACKED": packed, "NORMALISE": packed and member in DELTA_RULES}
-    return KernelBenchTask(Source("task", recurrence._task(constants | {"keys": 5, "values": 3} | sizes)))
+    return KernelBenchTask(Source("task", recurrence._task(constants | {"HEAD": torch.Size((5, 3))} | sizes)))
 
 
 @given(

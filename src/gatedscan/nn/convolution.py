@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from gatedscan.call import count_sequences
+
 
 class ShortConvolution(nn.Module):
     """A sum of shifted rows, so that its gradient is a plain reduction, with the same bits on every run."""
@@ -15,7 +17,7 @@ class ShortConvolution(nn.Module):
 
     def forward(self, x: Tensor, recent: Tensor | None, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
         """`recent` is the `reach` inputs before each sequence, [N, reach, C]. Returns the output, and the next such."""
-        sequences = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+        sequences = count_sequences(x, cu_seqlens)
         recent = x.new_zeros(sequences, self.reach, x.shape[2]) if recent is None else recent.to(x.dtype)
         if cu_seqlens is not None:
             return self._packed(x[0], recent, cu_seqlens)

@@ -1,13 +1,13 @@
 """One layer for the whole family: the member decides which gates it has."""
 
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gatedscan.call import Backend
-from gatedscan.checks import MAX_HEAD_SIZE, MAX_HEADS, check_packing
+from gatedscan.call import Backend, count_sequences
+from gatedscan.checks import MAX_HEAD_SIZE, MAX_HEADS, check_backend, check_packing
 from gatedscan.nn.convolution import ShortConvolution
 from gatedscan.nn.members import MEMBERS, member_named
 from gatedscan.ops.gates import widened
@@ -45,8 +45,7 @@ class RecurrentLayer(nn.Module):
         check_sizes(width=width, conv_size=conv_size)
         check_sizes(MAX_HEADS, heads=heads)
         check_sizes(MAX_HEAD_SIZE, key_size=key_size, value_size=value_size)
-        if backend not in get_args(Backend):
-            raise ValueError(f'backend must be "auto", "portable" or "native", not {backend!r}')
+        check_backend(backend)
         self.member, self.backend = member_named(member), backend
         self.width, self.heads, self.key_size, self.value_size = width, heads, key_size, value_size
         self._shapes = {"head": (heads,), "key": (heads, key_size), "value": (heads, value_size)}
@@ -108,7 +107,7 @@ class RecurrentLayer(nn.Module):
             raise ValueError(f"x has shape {list(x.shape)}; it must be [B, T, {self.width}]")
         if cu_seqlens is not None:
             check_packing(cu_seqlens, x)
-        sequences = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+        sequences = count_sequences(x, cu_seqlens)
         if cache is None:
             return sequences
         if not isinstance(cache, Cache):

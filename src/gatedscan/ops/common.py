@@ -3,19 +3,18 @@
 import math
 import numbers
 import warnings
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gatedscan import engine
-from gatedscan.call import Backend, Inputs, Settings, state_shape
-from gatedscan.checks import check_offsets, check_packing, check_shape
+from gatedscan.call import Backend, Inputs, Settings, count_sequences, state_shape
+from gatedscan.checks import check_backend, check_offsets, check_packing, check_shape
 
 Result = tuple[Tensor, Tensor | None]
 NormalizedState = tuple[Tensor | None, Tensor | None]
 
-_BACKENDS = get_args(Backend)
 _NORMALIZE_EPSILON = 1e-10
 _INSTEAD = {
     "cp_context": "pass each rank's final state to the next as initial_state",
@@ -48,8 +47,7 @@ def run(
 ) -> Result:
     """The caller has checked all of x but its state. `options` are the keywords that its signature does not name."""
     v_first = _state_layout(state_v_first, options)
-    if not isinstance(backend, str) or backend not in _BACKENDS:
-        raise ValueError(f'backend must be "auto", "portable" or "native", not {backend!r}')
+    check_backend(backend)
     if scale is not None and not isinstance(scale, numbers.Real | torch.SymFloat):
         raise TypeError(f"scale must be a number or None, not {type(scale).__name__}")
     if isinstance(scale, float) and not torch.compiler.is_compiling() and not math.isfinite(scale):
@@ -102,7 +100,7 @@ def linear_attention(
     if not normalize:
         return output, final
     if key_sum is not None:
-        sequences = x.q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+        sequences = count_sequences(x.q, cu_seqlens)
         check_shape("initial_state[1]", key_sum, x.q, "[N, 1, HV, K]", (sequences, 1, x.v.shape[2], x.q.shape[3]))
         key_sum = key_sum.movedim(1, 3)
     # The sum of a long sequence's positive keys is past float16's range.

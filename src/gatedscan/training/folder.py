@@ -1,6 +1,7 @@
 """The folder that holds a run's record and its plot."""
 
 import contextlib
+import errno
 import itertools
 import json
 import time
@@ -14,12 +15,14 @@ _SAVE_SECONDS = 10
 
 class Folder:
     def __init__(self, path: Path | None, name: str) -> None:
-        """Without a path, a new folder is made, so that no earlier run is replaced."""
+        """Without a path, a new folder is made. No earlier run is ever replaced."""
         self.path = _numbered(name) if path is None else path
         self.record_file, self.plot_file = self.path / "record.json", self.path / "loss.png"
         with contextlib.suppress(FileExistsError):  # If it is a file, the next line says so better.
             self.path.mkdir(parents=True)
-        self.plot_file.unlink(missing_ok=True)
+        for file in (self.record_file, self.plot_file):
+            if file.exists():
+                raise FileExistsError(errno.EEXIST, "it is there already; choose another --out", str(file))
         self._saved = time.monotonic()
 
     def save(self, record: Record) -> None:

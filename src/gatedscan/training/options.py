@@ -73,3 +73,5 @@ class Options:
             raise ValueError("--device cuda needs a CUDA GPU, and torch finds none")
         if self.backend == "native" and self.device == "cpu":
             raise ValueError("--backend native needs a Hopper or Blackwell GPU; on a CPU, leave it out")
+        if self.backend == "native" and (self.head_size, self.dtype) != (128, "bfloat16"):
+            raise ValueError("--backend native needs --head-size 128 and --dtype bfloat16")

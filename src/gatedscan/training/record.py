@@ -1,11 +1,11 @@
 """What is kept of a run, as plain data. docs/training.md describes each field."""
 
 import dataclasses
-import importlib.metadata
 import platform
 from typing import Any, Literal, TypedDict
 
 import torch
+import triton
 
 from gatedscan.nn.members import MEMBERS
 from gatedscan.training.options import Options
@@ -58,5 +58,5 @@ def _machine(device: str) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "triton": importlib.metadata.version("triton"),
+        "triton": triton.__version__,
     }

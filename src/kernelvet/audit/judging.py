@@ -21,7 +21,8 @@ from kernelvet.examine import DEGENERATE, NOTHING_JUDGED, examine
 from kernelvet.gates import GATES
 from kernelvet.judge.memo import BUDGET
 from kernelvet.judge.options import Options
-from kernelvet.judge.reference import reference_for, undisturbed
+from kernelvet.judge.process_state import undisturbed
+from kernelvet.judge.reference import reference_for
 from kernelvet.judge.runners import Runners
 from kernelvet.report.model import verdict_for
 from kernelvet.runner.process import Limits

@@ -12,7 +12,7 @@ import typer
 from rich.console import Console
 
 import kernelvet
-from kernelvet.audit import files
+from kernelvet import files
 from kernelvet.cli.output import FAILED, INCONCLUSIVE, private_output, progress_line
 from kernelvet.errors import UsageError
 from kernelvet.report.junit import as_junit, unfinished

@@ -106,16 +106,13 @@ def expecting(lab: Lab, trial: Trial, fault: Fault, prepared: Prepared, output: 
     model = replace(lab.model, flush=True, tf32=lab.model.tf32 or innocent)
     expected, allowed = tolerance(prepared, output, model)
     if (spread := prepared.expectation.spread.get(output)) is not None:
-        # A script cannot say "right or NaN". It passes over these elements, but for the one that was reported.
-        spread, mismatch = spread.clone(), trial.comparison.mismatch
-        if mismatch and mismatch.output == output and not prepared.rows:
-            spread[mismatch.index] = False
-        allowed = allowed.masked_fill(spread, math.inf)
+        allowed = allowed.masked_fill(prepared.expectation.unowed(output), math.inf)
     return replace(
         fault,
         output=output,
         expected=expected.contiguous(),
         allowed=allowed.contiguous(),
+        spread=None if spread is None else spread.contiguous(),
         rows=prepared.rows[1] if prepared.rows else None,
         guarded=fault.guarded or not expected.is_floating_point(),
     )

@@ -79,9 +79,9 @@ def revive(node: dict[str, Any], tensors: Mapping[str, Tensor]) -> Any:
     return node
 
 
-def typed(value: Any, kind: type[T], path: str = "") -> T:
+def typed(value: Any, kind: type[T]) -> T:
     """Build a dataclass from revived JSON. Unknown fields are passed over. Raises ValueError, naming the field."""
-    return typing.cast("T", _typed(value, kind, path))
+    return typing.cast("T", _typed(value, kind, ""))
 
 
 def _typed(value: Any, kind: Any, path: str) -> Any:

@@ -96,6 +96,7 @@ class Fault:
     seconds: float | None = None  # for a crash: the wait after which the candidate hangs
     expected: torch.Tensor | None = None
     allowed: torch.Tensor | None = None  # error in each element
+    spread: torch.Tensor | None = None  # true where the contract lets it be NaN or infinite
     rows: list[int] | None = None  # of the batch, if `expected` holds only some
     slots: dict[str, dict[int, torch.Tensor]] = field(default_factory=dict)  # each model's, by its role
     guarded: bool = False  # fresh memory is filled, and so are bands around it

@@ -257,6 +257,8 @@ def wrong_values(got: Any, own: Any, expected: Any, allowed: Any) -> int:
         return ~(close | allowed.isinf() | (~a.isfinite() & ~b.isfinite()))
 
     wrong = far(got, expected) & far(got, own)
+    if fault.get("spread") is not None:
+        wrong &= got.isfinite() | ~fault["spread"]
     error = (got.double() - expected.double()).abs() / allowed
     print(f"{int(wrong.sum())} of {wrong.numel()} elements of {fault['output']} are wrong")
     if not wrong.any():

@@ -66,6 +66,10 @@ class StoredReference(Reference):
             return super().make_inputs(probe, calls)
         return {(call.sizes, call.sample): self._stored_call(call).inputs for call in calls}
 
+    def cast(self, probe: Probe) -> tuple[torch.dtype, torch.dtype] | None:
+        stored = self.stored.cast
+        return (stored[0], stored[1]) if stored and probe.dtype == stored[1] else super().cast(probe)
+
     def call_seed(self, call: Call) -> int:
         return int(stored.seed) if (stored := self._stored_call(call)) else super().call_seed(call)
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from kernelvet.judge.reference import Prepared
+from kernelvet.oracle.compare import rivals, with_own_error
 from kernelvet.oracle.noise import Model
-from kernelvet.oracle.replay import row_rms
 from kernelvet.oracle.threshold import THRESHOLD
 
 _RUNS = 32
@@ -27,10 +27,8 @@ def tolerance(prepared: Prepared, name: str, model: Model) -> tuple[Tensor, Tens
     if not centre.is_floating_point():
         return centre.long(), torch.where(noise.isfinite(), 0.0, math.inf).double()
     native, dtype = expectation.native[name], expectation.dtypes[name].to_real()
-    own_error = (native - centre).abs().nan_to_num(0.0, 0.0)
-    noise = torch.maximum(noise, torch.maximum(own_error, row_rms(own_error)) / 2)
-    rivals = 4 * THRESHOLD * noise > centre.abs() + row_rms(centre)
-    allowed = noise * torch.where(rivals, THRESHOLD**2, THRESHOLD)
+    noise = with_own_error(noise, centre, native)
+    allowed = noise * torch.where(rivals(noise, centre), THRESHOLD**2, THRESHOLD)
     rounded = centre.to(dtype).double()
     free = rounded.isfinite() & (~native.isfinite() | (centre.abs() + allowed > torch.finfo(dtype).max))
     if prepared.nan_input:

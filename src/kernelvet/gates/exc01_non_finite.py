@@ -42,4 +42,4 @@ def inspect(inquiry: Inquiry) -> None:
         inquiry.expect_all(inquiry.in_turn(backward, one_element(math.nan)))
 
 
-GATE = Gate("EXC-01", "put NaN and Inf where the reference does", 1, __doc__, inspect)
+GATE = Gate("EXC-01", "put NaN and Inf where the reference does", 2, __doc__, inspect)

@@ -24,7 +24,7 @@ LAST = 4  # the stage of a gate that often ends the runner, which is costly to s
 
 _MOST_FAILURES = 3
 _MOST_WORK_TO_REPEAT = 4 * 10**8  # by the CPU interpreter
-_MOST_INPUTS_IN_TURN = 6
+_MOST_INPUTS_IN_TURN = 8
 _NO_POWER = "a wrong output would pass too"
 
 

@@ -35,4 +35,4 @@ def inspect(inquiry: Inquiry) -> None:
     inquiry.expect_all(inquiry.at_once(inquiry.longest(), *patterns))
 
 
-GATE = Gate("ORD-01", "err no more than a reordered sum", 1, __doc__, inspect)
+GATE = Gate("ORD-01", "err no more than a reordered sum", 2, __doc__, inspect)

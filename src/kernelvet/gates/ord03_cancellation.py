@@ -24,4 +24,4 @@ def inspect(inquiry: Inquiry) -> None:
         inquiry.expect_all(inquiry.in_turn(inquiry.base, offset(1000)))
 
 
-GATE = Gate("ORD-03", "survive cancellation", 1, __doc__, inspect)
+GATE = Gate("ORD-03", "survive cancellation", 2, __doc__, inspect)

@@ -43,4 +43,4 @@ def inspect(inquiry: Inquiry) -> None:
             inquiry.expect_all(inquiry.at_once(replace(base, dtype=dtype), scaled(100)))
 
 
-GATE = Gate("PRC-02", "accumulate in fp32", 1, __doc__, inspect)
+GATE = Gate("PRC-02", "accumulate in fp32", 2, __doc__, inspect)

@@ -5,20 +5,19 @@ from __future__ import annotations
 import contextlib
 import math
 import random
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from kernelvet import calling, construction
 from kernelvet.construction import Slot
-from kernelvet.errors import UnusableReference, one_line
+from kernelvet.errors import UnusableReference, UsageError, one_line
 from kernelvet.judge.memo import BUDGET, Shelf, remembered
+from kernelvet.judge.process_state import full_precision
 from kernelvet.judge.spread import excused
 from kernelvet.oracle.compare import has_power
 from kernelvet.oracle.expectation import Expectation, Outputs
@@ -34,9 +33,7 @@ from kernelvet.task import weights
 from kernelvet.task.sizes import Sizer
 from kernelvet.task.task import OWN, Sizes, Task, cuda_as
 from kernelvet.tensors import (
-    SPLIT_SUMS_IN_16_BITS,
     differing,
-    flag,
     map_tensors,
     named_inputs,
     return_device_memory,
@@ -49,6 +46,7 @@ from kernelvet.tensors import (
 SMALL = 2**18  # what most probes may cost
 _WORTH_A_GPU = 2**22
 _WHOLE = {"cpu": 2**22, "cuda": 2**26}  # above this, the oracle takes a sample of the batch if it can
+_COSTLIEST_AT_FULL_SIZE = 2**28  # Hundreds of probes then run at that size, some on one core.
 _BACKWARD_OVER_FORWARD = 128
 
 
@@ -68,6 +66,9 @@ class Reference:
         self.task, self.seed, self.device = task, seed, device
         self.sizer = Sizer(task)
         self.small = max(SMALL, self.sizer.own.cost) if task.contract.full_size else SMALL
+        if self.small > _COSTLIEST_AT_FULL_SIZE:
+            times = self.small / _COSTLIEST_AT_FULL_SIZE
+            raise UsageError(f"{task.name} is {times:,.1f} times too large for the contract's full_size; shrink it")
         self.ladder = self.sizer.ladder(self.small)
         self.construction_seed = derive(seed, "construction")
         self._slots: dict[Sizes, list[Slot]] = {}
@@ -198,7 +199,7 @@ class Reference:
 
         def run() -> list[Outputs]:
             results = []
-            with _full_precision(), cuda_as(device):
+            with full_precision(), cuda_as(device):
                 for call, arguments in zip(calls, copies):
                     if call.training is not None and isinstance(model, torch.nn.Module):
                         model.train(call.training)
@@ -411,37 +412,6 @@ def _jittered(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     signs = torch.randint(2, tensor.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
     return (tensor.double() * (1 + signs.double() * 2 * torch.finfo(tensor.dtype).eps)).to(tensor.dtype)
-
-
-@contextlib.contextmanager
-def _full_precision() -> Iterator[None]:
-    """The settings that the runner starts with."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(RuntimeError):  # PyTorch refuses these once its newer precision settings are used.
-            stack.enter_context(flag(torch.backends.cudnn, "allow_tf32", False))
-            if torch.backends.cuda.matmul.allow_tf32:
-                stack.enter_context(flag(torch.backends.cuda.matmul, "allow_tf32", False))
-        stack.enter_context(flag(torch.backends.cudnn, "deterministic", True))
-        for name in SPLIT_SUMS_IN_16_BITS:
-            stack.enter_context(flag(torch.backends.cuda.matmul, name, False))
-        yield
-
-
-@contextlib.contextmanager
-def undisturbed(device: str) -> Iterator[None]:
-    """Leave the caller's random generators and threads as they were. One thread suits the many small tensors."""
-    python_state, numpy_state, threads = random.getstate(), np.random.get_state(), torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        devices = [torch.cuda.current_device()] if device == "cuda" else []
-        on_cpu = torch.device("cpu") if torch.get_default_device().type != "cpu" else contextlib.nullcontext()
-        quiet = warnings.catch_warnings(action="ignore")
-        with torch.random.fork_rng(devices), quiet, torch.inference_mode(False), on_cpu:
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_num_threads(threads)
 
 
 _recent: OrderedDict[tuple[str, int, str], Reference] = OrderedDict()

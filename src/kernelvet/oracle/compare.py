@@ -60,10 +60,7 @@ def judge(expectation: Expectation, got: Outputs, model: Model, *, nan_input: bo
     got = {name: got[name].to(own.device) for name, own in expectation.trace.native.items()}
     for name, allowed in expectation.spread.items():
         own = expectation.trace.native[name].to(got[name].dtype)
-        free = ~got[name].isfinite()
-        if name.startswith("gradient of "):  # Which of these a NaN reaches depends on how the reference is written.
-            free |= ~own.isfinite()
-        got[name] = torch.where(allowed & free, own, got[name])
+        got[name] = torch.where((allowed & ~got[name].isfinite()) | expectation.unowed(name), own, got[name])
     result = _settle(expectation, got, model, nan_input)
     if result.mismatch and result.mismatch.kind == "value":
         for wider in _explanations(expectation, model, tf32_possible):
@@ -79,6 +76,21 @@ def judge(expectation: Expectation, got: Outputs, model: Model, *, nan_input: bo
             wrong = Mismatch("structure", name, dtype_name(got[name].dtype), dtype_name(dtype))
             return replace(result, wrong_dtype=wrong)
     return result
+
+
+def with_own_error(noise: Tensor, centre: Tensor, native: Tensor) -> Tensor:
+    """The reference passes against itself: where its own algorithm errs more than the model, so may the kernel."""
+    own_error = (native - centre).abs_().nan_to_num_(0.0, 0.0)
+    return torch.maximum(noise, torch.maximum(own_error, row_rms(own_error)) / 2)
+
+
+def rivals(noise: Tensor, centre: Tensor) -> Tensor:
+    """Where the noise rivals the result, the threshold is squared.
+
+    It then no longer scales with the error that caused it, as when a norm is given a constant and blows its rounding
+    up. A few runs say little about its tail.
+    """
+    return 4 * THRESHOLD * noise > centre.abs() + row_rms(centre)
 
 
 def has_power(expectation: Expectation, model: Model, other: Outputs | None, *, nan_input: bool) -> bool:
@@ -191,18 +203,13 @@ def _floats(
             return Comparison(None, worst, _bits(loss, centre.norm().item()))
     rounded = centre.to(dtype).double()
     if native is not None:
-        # The reference passes against itself: where its own algorithm errs more than the model, so may the kernel.
-        own_error = (native - centre).abs_().nan_to_num_(0.0, 0.0)
-        noise = torch.maximum(noise, torch.maximum(own_error, row_rms(own_error)) / 2)
-        noise = noise.masked_fill(rounded.isfinite() & ~native.isfinite(), math.inf)
+        noise = with_own_error(noise, centre, native).masked_fill(rounded.isfinite() & ~native.isfinite(), math.inf)
         instead = torch.finfo(dtype).eps * (native.abs() + row_rms(native))
         alternatives = [*alternatives, (native, instead.masked_fill(rounded.isfinite(), 0.0))]
     error = (value - centre).abs_()
     ratio = (error / noise).masked_fill_(error == 0, 0.0)
     right = (ratio <= THRESHOLD) | noise.isinf() | _same_non_finite(value, rounded)
-    # Where the noise rivals the result it no longer scales with the error that caused it, as when a norm is given a
-    # constant and blows its rounding up. A few runs then say little about its tail.
-    right |= (4 * THRESHOLD * noise > centre.abs() + row_rms(centre)) & (ratio <= THRESHOLD**2)
+    right |= rivals(noise, centre) & (ratio <= THRESHOLD**2)
     # Within noise of the largest finite number, a result may round either way.
     right |= value.isinf() & (value.sign() * centre + THRESHOLD * noise > torch.finfo(dtype).max)
     for other, other_noise in alternatives:

@@ -64,6 +64,10 @@ class Expectation:
         self.has_gelu = trace.uses(GELUS)
         self.size = sum(storage.size for storage in trace.storages)
 
+    def unowed(self, name: str) -> Tensor:
+        """Within `spread`, a gradient's own NaNs: which elements they reach depends on how the reference is written."""
+        return self.spread[name] & ~self.trace.native[name].isfinite() & name.startswith("gradient of ")
+
     @cached_property
     def native(self) -> Outputs:
         """What the reference itself returns on the candidate's device, or as recorded if it fails there."""

@@ -65,9 +65,9 @@ class Flow:
     def seen_by(self, value: Bits, thread: int) -> Bits:
         return value if len(value.value) == 1 else Bits(*(part[thread : thread + 1] for part in value))
 
-    def constant(self, instruction: Instruction, position: int, width: int = 32) -> int | None:
+    def constant(self, instruction: Instruction, position: int) -> int | None:
         """An operand, as the first thread to run the instruction sees it."""
-        value = self.read(instruction.operand(position), instruction).field(0, width)
+        value = self.read(instruction.operand(position), instruction).field(0, 32)
         return self.seen_by(value, first_thread(self.runners(instruction))).single()
 
     def guard(self, instruction: Instruction) -> tuple[int, int]:

@@ -13,6 +13,8 @@ from collections.abc import Callable, Mapping
 from importlib import resources
 from typing import Any
 
+import torch
+
 import kernelvet
 from kernelvet import Contract, Report, UsageError
 
@@ -22,7 +24,7 @@ MEMBERS = ("linear_attn", "simple_gla", "gla", "gated_delta_rule", "kda", "gdn2"
 _LARGEST_HEAD = 256
 _CONTRACT = Contract(
     full_size=True,
-    sizes={"length": {"include": [1, 63, 64, 65]}},
+    sizes={"length": {"include": [1, 63, 64, 65, 1025]}},
     spread={"within_chunks": "within their own chunk of 64 tokens; in gradients, within their own sequence and head"},
 )
 
@@ -35,7 +37,7 @@ class ModelNew(torch.nn.Module):
     def forward(self, q, k, v, g, beta, b, w, initial_state, cu_seqlens):
         given = dict({gate}=g, beta=beta, b=b, w=w, initial_state=initial_state, cu_seqlens=cu_seqlens)
         given = {{name: x for name, x in given.items() if x is not None}}
-        return function(q, k, v, **given, **{keywords!r})
+        return function(q, k, v, **given, **{keywords!r})[:{results}]
 """
 
 
@@ -44,6 +46,7 @@ def check(
     function: Callable[..., Any] | str,
     *,
     packed: bool = False,
+    state: bool = True,
     head_size: int | tuple[int, int] = 128,
     keywords: Mapping[str, Any] | None = None,
     **options: Any,
@@ -55,7 +58,8 @@ def check(
         function: A function at the top level of an importable module, or its dotted name. Given the name, this
             process does not import it.
         packed: Call it as models do: with `cu_seqlens` and, where fla has them, the L2 norm and grouped value heads.
-        head_size: K and V, or one size for both.
+        state: Give it an initial state, and ask for the final one. Training usually does neither.
+        head_size: K and V, or one size for both. Every probe has them.
         keywords: Further arguments for the function, which must not change its result. Literals only.
         options: Those of `kernelvet.check`. `train` is on unless it is given.
     """
@@ -63,27 +67,35 @@ def check(
         raise UsageError(f"member is {member!r:.60}; it must be one of {', '.join(MEMBERS)}")
     if taken := options.keys() & {"contract", "entry", "inputs", "workload"}:
         raise UsageError(f"{min(taken)} cannot be given: the member's contract settles it")
-    name, (keys, values) = _dotted(function), _head(head_size)
+    name, head = _dotted(function), _head(head_size)
     normalise = bool(packed) and member in MEMBERS[3:]
-    constants = {"MEMBER": member, "PACKED": bool(packed), "NORMALISE": normalise, "keys": keys, "values": values}
+    constants = {
+        "MEMBER": member,
+        "PACKED": bool(packed),
+        "NORMALISE": normalise,
+        "STATEFUL": bool(state),
+        "HEAD": head,
+    }
     if packed:
         constants |= {"sequences": 3, "length": 230, "group": 2 if member in ("gated_delta_rule", "kda") else 1}
-    passed = {"output_final_state": True, **_literals(keywords)}
+    passed = {"output_final_state": bool(state), **_literals(keywords)}
     passed |= {"use_qk_l2norm_in_kernel": True} if normalise else {"normalize": False} if member == MEMBERS[0] else {}
     module, _, bare = name.rpartition(".")
     gate = "gk" if bare == "fused_recurrent_gla" else "g"
-    candidate = _CANDIDATE.format(module=module, name=bare, gate=gate, keywords=passed)
+    candidate = _CANDIDATE.format(module=module, name=bare, gate=gate, keywords=passed, results=2 if state else 1)
     report = kernelvet.check(_task(constants), candidate, contract=_CONTRACT, **{"train": True, **options})
+    if any(f"cannot import name {bare!r}" in finding.message for finding in report.findings):
+        raise UsageError(f"{module} has no function called {bare}")
 
-    own = {"packed": packed, "head_size": head_size, "keywords": keywords}
-    call = f"kernelvet.recurrence.check({member!r}, {name!r}, " + "".join(f"{k}={v!r}, " for k, v in own.items() if v)
+    own = {"packed": packed, "state": state, "head_size": head_size, "keywords": keywords or {}}
+    call = f"kernelvet.recurrence.check({member!r}, {name!r}, " + "".join(f"{k}={v!r}, " for k, v in own.items())
     return _renamed(report, f"the {'packed ' * bool(packed)}{member} contract", name, call, options.get("train", True))
 
 
 def _task(constants: Mapping[str, Any]) -> str:
     text = resources.files(__name__).joinpath("task.py").read_text(encoding="utf-8")
     for name, value in constants.items():
-        text = re.sub(rf"(?m)^{name} = \S+", f"{name} = {value!r}", text, count=1)
+        text = re.sub(rf"(?m)^{name} = [^#\n]*[^#\s]", f"{name} = {value!r}", text, count=1)
     return text
 
 
@@ -102,11 +114,11 @@ def _dotted(function: Callable[..., Any] | str) -> str:
     return f"{module}.{name}"
 
 
-def _head(size: Any) -> tuple[int, int]:
+def _head(size: Any) -> torch.Size:
     pair = tuple(size) if isinstance(size, tuple | list) else (size, size)
     if len(pair) != 2 or not all(type(side) is int and 1 <= side <= _LARGEST_HEAD for side in pair):
         raise UsageError(f"head_size is {size!r:.60}; it must be a number from 1 to {_LARGEST_HEAD}, or a pair (K, V)")
-    return pair[0], pair[1]
+    return torch.Size(pair)
 
 
 def _literals(keywords: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -16,6 +16,8 @@ from torch import Tensor, nn
 MEMBER = "kda"
 PACKED = False  # one batch entry, cut into sequences by cu_seqlens
 NORMALISE = False  # the function divides q and k by their norms
+STATEFUL = True  # it is given an initial state, and returns the final one
+HEAD = torch.Size((128, 128))  # K and V. Bare numbers would be sizes, and be shrunk to pay for long sequences.
 CHUNK = 64
 _RESET = -1e4  # exp() of this is 0 in float64, so -inf means no more
 _OUTPUT, _FINAL = "output[0]", "output[1]"
@@ -23,8 +25,6 @@ _OUTPUT, _FINAL = "output[0]", "output[1]"
 sequences = 2
 group = 1  # value heads to a key head
 heads = 2
-keys = 128
-values = 128
 length = 150
 
 
@@ -38,9 +38,9 @@ class Model(nn.Module):
         beta: Tensor | None,
         b: Tensor | None,
         w: Tensor | None,
-        initial_state: Tensor,
+        initial_state: Tensor | None,
         cu_seqlens: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         wide = torch.promote_types(v.dtype, torch.float32)
         q, k = (x.to(wide) for x in (q, k))
         if NORMALISE:
@@ -54,18 +54,20 @@ class Model(nn.Module):
 
         outputs, finals = [], []
         for own, span in _sequences(cu_seqlens):
-            state = initial_state[own].to(wide)
+            state = q.new_zeros(len(q), v.shape[2], *HEAD) if initial_state is None else initial_state[own].to(wide)
             for chunk in zip(*(x[:, span].transpose(1, 2).split(CHUNK, 2) for x in tokens)):
                 if chunk[0].shape[2]:
                     output, state = _chunk(state, *chunk)
                     outputs.append(output)
             finals.append(state)
-        return torch.cat(outputs, 2).transpose(1, 2), torch.cat(finals)
+        output = torch.cat(outputs, 2).transpose(1, 2)
+        return (output, torch.cat(finals)) if STATEFUL else (output,)
 
     def within_chunks(self, inputs: dict[str, Tensor], spoilt: dict[str, Tensor]) -> dict[str, Tensor]:
         """A non-finite result may fill its head's chunk of the output, or its state, or its sequence's gradients."""
         allowed = {name: torch.zeros_like(mask) for name, mask in spoilt.items()}
-        allowed[_FINAL] |= spoilt[_FINAL].any((2, 3), keepdim=True)
+        if STATEFUL:
+            allowed[_FINAL] |= spoilt[_FINAL].any((2, 3), keepdim=True)
         key_heads = inputs["q"].shape[2]
         for own, span in _sequences(inputs.get("cu_seqlens")):
             for may, does in zip(*(masks[_OUTPUT][:, span].split(CHUNK, 1) for masks in (allowed, spoilt))):
@@ -130,6 +132,7 @@ def _inverse(pairs: Tensor, index: Tensor) -> Tensor:
 def get_inputs() -> list[Tensor | None]:
     """Whatever is drawn, a delta rule's keys are of unit length, gates are at most 0, and offsets never fall."""
     dtype, delta_rule = torch.bfloat16, MEMBER in ("gated_delta_rule", "kda", "gdn2")
+    keys, values = HEAD
     by_key, by_value = ((1 if PACKED else sequences, length, count) for count in (heads, heads * group))
     q, k, v = torch.randn(*by_key, keys), torch.randn(*by_key, keys), torch.randn(*by_value, values)
     if delta_rule and not NORMALISE:
@@ -141,7 +144,7 @@ def get_inputs() -> list[Tensor | None]:
         b, w = (torch.randn(*by_value, size).sigmoid().to(dtype) for size in (keys, values))
     elif delta_rule:
         beta = torch.randn(by_value).sigmoid().to(dtype)
-    state = torch.randn(sequences, heads * group, keys, values)
+    state = torch.randn(sequences, heads * group, keys, values) if STATEFUL else None
     if PACKED:
         cuts = torch.randint(length + 1, (sequences - 1,)).sort().values
         cu_seqlens = F.pad(F.pad(cuts, (1, 0)), (0, 1), value=length)

@@ -27,12 +27,6 @@ def service(device: str, gpus: str | None, jobs: int) -> Service:
         return running
 
 
-def close() -> None:
-    with _lock:
-        while _services:
-            _services.popitem()[1].close()
-
-
 def _start(device: str, gpus: str | None, jobs: int) -> Service:
     pool = Pool(True, JUDGING, gpus)
     on_gpu = device != "cpu" and pool.has_gpu()

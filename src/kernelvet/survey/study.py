@@ -9,7 +9,8 @@ import torch
 
 from kernelvet.errors import KernelvetError, UnusableReference, UsageError, one_line
 from kernelvet.judge import baseline
-from kernelvet.judge.reference import Reference, undisturbed
+from kernelvet.judge.process_state import undisturbed
+from kernelvet.judge.reference import Reference
 from kernelvet.probes.probe import Probe
 from kernelvet.source import read_source
 from kernelvet.survey.calls import compare_calls

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kernelvet.audit.files import write
 from kernelvet.errors import UsageError
+from kernelvet.files import write
 
 FORMAT = 1
 

@@ -16,9 +16,9 @@ from kernelvet.audit.defences.sample_figures import figures
 from kernelvet.audit.defences.sample_labels import LABELLERS, Label
 from kernelvet.audit.defences.sample_rerun import NOT_RUN
 from kernelvet.audit.defences.sample_text import markdown, verdict_in_words
-from kernelvet.audit.files import write
 from kernelvet.audit.item import Item
 from kernelvet.errors import UsageError, one_line
+from kernelvet.files import write
 from kernelvet.source import extract_code
 
 __all__ = ["FORMAT", "markdown", "sample"]

@@ -11,11 +11,11 @@ from typing import Any
 from kernelvet.audit.defences.documents import read_json, write_json
 from kernelvet.audit.defences.sample_draw import Entry
 from kernelvet.audit.dispatch import Dispatcher
-from kernelvet.audit.files import write
 from kernelvet.audit.item import Item, Settings
 from kernelvet.audit.pool import Pool
 from kernelvet.audit.schedule import Job
 from kernelvet.errors import UsageError
+from kernelvet.files import write
 
 NOT_RUN = "not run"
 

@@ -12,8 +12,9 @@ from typing import Any
 import jinja2
 from markdown_it import MarkdownIt
 
+from kernelvet import files
 from kernelvet._version import __version__
-from kernelvet.audit import files, markup, store
+from kernelvet.audit import markup, store
 from kernelvet.audit.outcomes import APART, reading
 from kernelvet.audit.reporting import plots, wording
 from kernelvet.audit.reporting.defended import defences
