@@ -67,6 +67,15 @@ def test_an_earlier_run_is_not_replaced(train):
     assert before == {path: path.read_bytes() for path in Path("run").iterdir()}
 
 
+@pytest.mark.parametrize(("flags", "threads"), [([], 1), (["--batch", "1024", "--width", "64", "--steps", "1"], 3)])
+def test_a_tiny_run_takes_one_thread(flags, threads, train, request):
+    before = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(before))
+    torch.set_num_threads(3)
+    assert train(*flags, "--out", "run").exit_code == 0
+    assert json.loads(Path("run/record.json").read_text())["machine"]["threads"] == threads
+
+
 def test_every_flag_reaches_the_run(train):
     flags = "--member Mamba-2 --task Recall --steps 1 --heads 3 --lr 0.5 --seed 9 --dtype bfloat16 --backend portable"
     assert train(*flags.split(), "--out", "a/b").exit_code == 0

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
 
 from gatedscan.cli import train_display
@@ -68,7 +69,10 @@ def train(
     chosen = {"task": task, "device": device, "dtype": dtype, "backend": backend}
     given: dict[str, Any] = sizes | others | {name: str(value) for name, value in chosen.items() if value}
     try:
-        run = runs.Run(Options.choose(member, **given))
+        options = Options.choose(member, **given)
+        if options.tiny:  # More threads gain little, and are ten times slower when another process wants a core.
+            torch.set_num_threads(1)
+        run = runs.Run(options)
     except ValueError as error:
         refuse(str(error))
     try:

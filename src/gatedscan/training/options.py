@@ -30,6 +30,7 @@ _RANGES = {
     "seed": (0, 2**32 - 1),
 }
 _MAX_LEARNING_RATE = 10
+_TINY = 2**16  # elements in a layer's input
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +59,10 @@ class Options:
         options = cls(member_named(member), task, device, **_DEFAULTS | _BY_TASK[task] | _BY_DEVICE[device] | given)
         options._check()
         return options
+
+    @property
+    def tiny(self) -> bool:
+        return self.batch * self.length * max(self.width, self.heads * self.head_size) <= _TINY
 
     def _check(self) -> None:
         for name, (least, most) in _RANGES.items():
