@@ -205,3 +205,11 @@ def test_fault_that_needs_the_runners_history_replays_its_gate(saved, replay):
     finding = saved(DOUBLE, tiring, "CMP-01")
     assert "does not show again in a new process" in finding.smallest
     assert replay(finding.saved)[0] == 1
+
+
+def test_the_script_serves_triton_kernels_that_the_candidate_imports(saved, tmp_path, monkeypatch):
+    (library := tmp_path / "library").mkdir()
+    (library / "theirs.py").write_text(kernel("3 * x"))
+    monkeypatch.syspath_prepend(library)
+    finding = saved(DOUBLE, "import theirs\n\nclass ModelNew(theirs.ModelNew):\n    pass\n", "CMP-01", shrink=0)
+    assert "mend_interpreter()" in Path(finding.saved, "show.py").read_text()

@@ -30,9 +30,12 @@ def save(
     task, limits = lab.reference.task, []
     run, fault = (None, None) if isinstance(shown, str) else shown
     sources = {}
-    if fault and candidate.source:  # These only choose the script's parts, so the text is evidence enough.
+    if fault and candidate.source:  # These only choose the script's parts, so a guess will do.
         code = candidate.source.code
-        fault = replace(fault, triton="triton" in code, autotuned=fault.autotuned or "triton.autotune" in code)
+        imported = "cpp_extension" not in code and any(trial.execution.has_kernels for trial in lab.trials.values())
+        fault = replace(
+            fault, triton="triton" in code or imported, autotuned=fault.autotuned or "triton.autotune" in code
+        )
         stray = fault.kind == "strays" or (fault.kind == "crashes" and run and run.fence)
         if stray and not fault.scripted and "triton.jit" in code:
             fault = replace(fault, scripted=True, interpreted=True, guarded=False, seconds=None)
