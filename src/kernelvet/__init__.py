@@ -1,7 +1,7 @@
 """Holds GPU kernels to a contract and shows the input that breaks them.
 
-The names in `__all__` are public, here and in `testing`, `rewards`, `recurrence` and the modules of `adapters`. The
-rest is private.
+The names in `__all__` are public, here and in `testing`, `rewards`, `recurrence`, `ptx` and the modules of
+`adapters`. The rest is private.
 """
 
 import importlib

@@ -225,7 +225,9 @@ def _doubt(lab: Lab, gates: dict[str, GateResult]) -> str | None:
         return f"the candidate refuses every shape that is small enough to run here: {base.reason}"
     if base.status == "skipped":
         return base.reason
-    return f"{NOTHING_JUDGED}: {next((gate.reason for gate in gates.values() if gate.reason), 'no probe ran')}"
+    reason = next((gate.reason for gate in gates.values() if gate.reason), "no probe ran")
+    hint = "; add CMP-01 to the gates to see how" if "already fail" in reason and "CMP-01" not in gates else ""
+    return f"{NOTHING_JUDGED}: {reason}{hint}"
 
 
 def _coverage(lab: Lab) -> float | None:

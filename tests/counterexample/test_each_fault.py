@@ -207,9 +207,15 @@ def test_fault_that_needs_the_runners_history_replays_its_gate(saved, replay):
     assert replay(finding.saved)[0] == 1
 
 
-def test_the_script_serves_triton_kernels_that_the_candidate_imports(saved, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("gate", "theirs"),
+    [("CMP-01", kernel("3 * x")), ("MEM-02", kernel("2 * x").replace("at, mask=at < n).to", "at).to"))],
+    ids=["wrong values", "a stray read"],
+)
+def test_the_script_serves_triton_kernels_that_the_candidate_imports(gate, theirs, saved, script, tmp_path):
     (library := tmp_path / "library").mkdir()
-    (library / "theirs.py").write_text(kernel("3 * x"))
-    monkeypatch.syspath_prepend(library)
-    finding = saved(DOUBLE, "import theirs\n\nclass ModelNew(theirs.ModelNew):\n    pass\n", "CMP-01", shrink=0)
-    assert "mend_interpreter()" in Path(finding.saved, "show.py").read_text()
+    (library / "theirs.py").write_text(theirs)
+    importing = f"import sys\nsys.path.append({str(library)!r})\nimport theirs\nclass ModelNew(theirs.ModelNew): ...\n"
+    (library / "candidate.py").write_text(importing)
+    finding = saved(DOUBLE, library / "candidate.py", gate, shrink=0)
+    assert "mend_interpreter()" in Path(finding.saved, "show.py").read_text() and script(finding.saved)[0] == 1

@@ -40,6 +40,12 @@ def test_a_seeded_bug_is_caught():
     assert row["verdict"] == "broken" and row["findings"][0]["where"].startswith("gradient of")
 
 
+def test_a_wrong_kernel_that_the_chosen_gates_cannot_judge_points_to_the_gate_that_can():
+    wrong = {"keywords": {"scale": 1.0}, "train": False, **QUICK}
+    report = recurrence.check("linear_attn", gatedscan.chunk_linear_attn, gates="EXC-02", **wrong)
+    assert report.verdict == "inconclusive" and "add CMP-01" in report.reason
+
+
 def test_a_findings_replay_line_shows_it_again():
     wrong = {"keywords": {"scale": 1.0}, "train": False, "fail_fast": True, **QUICK}
     (finding,) = recurrence.check("linear_attn", "gatedscan:chunk_linear_attn", **wrong).findings
@@ -131,6 +137,7 @@ def test_a_nan_may_reach_other_channels_but_no_other_sequence_chunk_or_head(axis
         ({"head_size": 512}, "from 1 to 256"),
         ({"head_size": (64, 64, 64)}, "or a pair"),
         ({"keywords": {"scale": object()}}, "numbers, text"),
+        ({"backend": "native"}, "own arguments in keywords"),
         ({"keywords": "native"}, "must map names"),
         ({"contract": kernelvet.Contract()}, "contract cannot be given"),
     ],

@@ -79,7 +79,7 @@ def train(
         folder = Folder(out, f"{run.options.member}-{run.options.task}")
         folder.save(run.record)
     except OSError as error:
-        refuse(f"cannot write {error.filename or out or 'the record'}: {error.strerror}")
+        refuse(f"cannot write {out or error.filename}: {error.strerror}")
 
     train_display.introduce(run.record)
     with _sigterm_interrupts(), train_display.progress(run.options.steps) as show:

@@ -22,7 +22,7 @@ class Folder:
             self.path.mkdir(parents=True)
         for file in (self.record_file, self.plot_file):
             if file.exists():
-                raise FileExistsError(errno.EEXIST, "it is there already; choose another --out", str(file))
+                raise FileExistsError(errno.EEXIST, f"it has a {file.name} already; choose another --out", str(file))
         self._saved = time.monotonic()
 
     def save(self, record: Record) -> None:

@@ -37,7 +37,7 @@ def save(
             fault, triton="triton" in code or imported, autotuned=fault.autotuned or "triton.autotune" in code
         )
         stray = fault.kind == "strays" or (fault.kind == "crashes" and run and run.fence)
-        if stray and not fault.scripted and "triton.jit" in code:
+        if stray and not fault.scripted and ("triton.jit" in code or (imported and lab.options.device == "cpu")):
             fault = replace(fault, scripted=True, interpreted=True, guarded=False, seconds=None)
     if task.source and candidate.source:
         sources = {REFERENCE: task.source, CANDIDATE: candidate.source}

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import inspect
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -64,9 +65,11 @@ def check(
         options: Those of `kernelvet.check`. `train` is on unless it is given.
     """
     if member not in MEMBERS:
-        raise UsageError(f"member is {member!r:.60}; it must be one of {', '.join(MEMBERS)}")
+        raise UsageError(f"member is {member!r:.60}; it must be one of {', '.join(MEMBERS)}, as fla names them")
     if taken := options.keys() & {"contract", "entry", "inputs", "workload"}:
         raise UsageError(f"{min(taken)} cannot be given: the member's contract settles it")
+    if unknown := options.keys() - inspect.signature(kernelvet.check).parameters.keys():
+        raise UsageError(f"{min(unknown)} is no option of a check; give the function's own arguments in keywords")
     name, head = _dotted(function), _head(head_size)
     normalise = bool(packed) and member in MEMBERS[3:]
     constants = {
