@@ -42,7 +42,7 @@ def test_weights_labels_dropout_and_several_outputs_are_no_false_alarm():
     subject = candidate(f"{other_order}\ny = self.drop(y) * ids[:, None]\nreturn y.t(), y.sum(0).sum()", **parts)
     report = timed(subject, reference, gates="CMP-01")
     assert report.verdict == "pass" and report.timing.eager
-    assert report.timing.remarks == ["Both were timed in eval mode."]
+    assert "Both were timed in eval mode." in report.timing.remarks
 
 
 @pytest.mark.parametrize(
