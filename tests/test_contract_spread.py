@@ -72,6 +72,7 @@ def test_gradients_are_held_to_it_too(gradient, verdict):
     assert check(doubling(), subject, gates="EXC-01", contract=BY_ROW).verdict == verdict
 
 
+@pytest.mark.full
 def test_a_saved_counterexample_keeps_the_waiver(tmp_path):
     report = check(doubling(), filling("x.isnan().any()"), gates="EXC-01", contract=BY_ROW, save=tmp_path, shrink=0)
     folder = tmp_path / "EXC-01"

@@ -34,6 +34,7 @@ def test_a_member_passes_with_one_printed_waiver():
     assert "waived: NaN and Inf may spread" in str(report) and report.candidate.endswith(".chunk_simple_gla")
 
 
+@pytest.mark.full
 def test_a_seeded_bug_is_caught():
     job = recurrence_contracts.Job("the final state has no gradient", "linear_attn", False)
     row = recurrence_contracts.judge(job, gates="CMP-02", **QUICK)
@@ -46,6 +47,7 @@ def test_a_wrong_kernel_that_the_chosen_gates_cannot_judge_points_to_the_gate_th
     assert report.verdict == "inconclusive" and "add CMP-01" in report.reason
 
 
+@pytest.mark.full
 def test_a_findings_replay_line_shows_it_again():
     wrong = {"keywords": {"scale": 1.0}, "train": False, "fail_fast": True, **QUICK}
     (finding,) = recurrence.check("linear_attn", "gatedscan:chunk_linear_attn", **wrong).findings
@@ -100,6 +102,7 @@ def chunk(q, k, v, **options):
 """
 
 
+@pytest.mark.full
 def test_a_kernel_for_one_head_size_meets_long_sequences(tmp_path, monkeypatch):
     (tmp_path / "short.py").write_text(SHORT)
     monkeypatch.syspath_prepend(tmp_path)
