@@ -114,6 +114,7 @@ def test_explain(run):
     assert run("explain nothing")[0] == 2
 
 
+@pytest.mark.full
 def test_the_demo_from_a_cold_start():
     def demo(name):
         command = [sys.executable, "-m", "kernelvet", "check", "reference.py", name, "--seed", "0", "--device", "cpu"]

@@ -37,6 +37,7 @@ def test_an_inconclusive_check_is_no_pass():
         assert_contract(lambda x: x * 0, lambda x: x * 0, [torch.randn(8, 64)], fail_on="broken", **SMALL)
 
 
+@pytest.mark.full
 def test_the_recipe_passes_a_right_kernel_and_shows_a_wrong_ones_input(tmp_path):
     recipe = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "pytest.md").read_text(), re.DOTALL)[1]
     for name in ("correct", "plausible"):

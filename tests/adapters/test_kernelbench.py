@@ -98,6 +98,7 @@ def test_a_devices_index_counts_among_the_visible_gpus(monkeypatch):
     assert kernelbench._gpu(torch.device("cuda", 1)) == "1"
 
 
+@pytest.mark.full
 def test_the_manuals_whole_run(tmp_path):
     kernels = [candidate("x.relu()"), candidate("torch.where(x > 0, x, 0)"), candidate("x.clone()")]
     theirs = {n: [{"sample_id": 0, "correctness": True, "runtime": 1.0}] for n in (1, 2, 3)}

@@ -139,6 +139,7 @@ def pairs(folder, **candidates):
     return folder
 
 
+@pytest.mark.full
 def test_no_runner_outlives_kill_9_and_a_second_audit_is_refused(tmp_path):
     (temporary := tmp_path / "tmp").mkdir()
     source = pairs(tmp_path / "pairs", a="open('here', 'w')\nclass ModelNew: pass\nwhile True: pass")
@@ -153,6 +154,7 @@ def test_no_runner_outlives_kill_9_and_a_second_audit_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.full
 def test_the_command_gives_a_plain_checks_results(tmp_path, device):
     names = ("correct", "plausible")
     source = pairs(tmp_path / "pairs", **{name: (SOFTMAX / f"{name}.py").read_text() for name in names})
