@@ -24,7 +24,7 @@ MANUAL = (ROOT / "docs" / "transformers.md").read_text()
 SOURCES = Path(transformers.__file__).parent / "models"
 VOCABULARY, NEW_TOKENS = 97, 6
 LENGTH = 70  # One whole chunk, and a part of the next.
-TOLERANCE = 3e-4
+TOLERANCE = 1e-4
 
 # Weights of this size make the recurrence matter to the logits, and the greedy text vary.
 COMMON = dict(vocab_size=VOCABULARY, hidden_size=32, num_hidden_layers=2, initializer_range=0.2)

@@ -42,7 +42,8 @@ def test_weights_labels_dropout_and_several_outputs_are_no_false_alarm():
     subject = candidate(f"{other_order}\ny = self.drop(y) * ids[:, None]\nreturn y.t(), y.sum(0).sum()", **parts)
     report = timed(subject, reference, gates="CMP-01")
     assert report.verdict == "pass" and report.timing.eager
-    assert "Both were timed in eval mode." in report.timing.remarks
+    remarks = [remark for remark in report.timing.remarks if "judge's clock" not in remark]  # Load decides that one.
+    assert remarks == ["Both were timed in eval mode."]
 
 
 @pytest.mark.parametrize(
