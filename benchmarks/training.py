@@ -4,11 +4,12 @@
     python benchmarks/training.py --out rows.jsonl --plot curves.png --stages    # only report on those rows
 
 curves  Text: twice natively, once through the PyTorch path on the same device, and once through fla if it is
-        installed. Recall: the delta rules, natively. These runs share the GPU, so their speeds mean nothing.
+        installed. Recall: the delta rules, natively. These runs share the GPU, so their speeds mean nothing, and fla
+        does not tune for them.
 speed   Whole optimiser steps at a larger size, one process at a time: native, portable and fla.
 
-fla tunes its kernels during the curves, beside other work. To let it tune again with the GPU to itself, follow with
-`FLA_CACHE_RESULTS=0 python benchmarks/training.py --stages speed`; a later row replaces an earlier one in the report.
+The speed stage's kernels are built during the curves. fla keeps no tuning from that busy time: it takes what Triton's
+cache already has, and tunes the rest with the GPU to itself. A later row replaces an earlier one in the report.
 On a CPU the PyTorch path stands in for the native one, which tries the script and shows nothing of the kernels.
 Exits with 1 unless each member ends within 1% of the PyTorch path and repeats its bits, and the delta rules recall 99%.
 """
@@ -32,6 +33,7 @@ from unittest import mock
 import torch
 import training_report
 from recurrence_peers import refusal
+from triton.runtime.cache import FileCacheManager
 
 from gatedscan import engine, last_backend
 from gatedscan.nn.members import MEMBERS, member_named
@@ -39,13 +41,14 @@ from gatedscan.training.options import Options
 from gatedscan.training.runs import Run
 from gatedscan.training.trainer import Trainer
 
-# One shape of head throughout, so that fla tunes once. Every sequence has more than one chunk.
+# Every sequence has more than one chunk.
 _SHARED = {"heads": 4, "head_size": 128, "dtype": "bfloat16", "learning_rate": 3e-3}
 _SIZES: dict[str, dict[str, Any]] = {
     "text": {"steps": 500, "batch": 8, "length": 256, "width": 256, "depth": 2},
     "recall": {"steps": 600, "batch": 32, "length": 96, "width": 128, "depth": 1},
-    "speed": {"steps": 23, "batch": 8, "length": 4096, "width": 512, "depth": 2},
+    "speed": {"steps": 13, "batch": 4, "length": 8192, "width": 1024, "depth": 2, "heads": 32},
 }
+_SIZES["compile"] = _SIZES["speed"] | {"steps": 1, "length": 128}
 _TINY = {"steps": 5, "batch": 1, "length": 66, "width": 16, "depth": 1, "heads": 1}
 _UNTIMED_STEPS = 3
 _CURVES_SHARE = 0.7  # of the time limit, when the speeds are still to come
@@ -54,19 +57,21 @@ Row = dict[str, Any]
 
 
 class Job(NamedTuple):
-    kind: str  # a key of _SIZES, or "compile", which readies the kernels for "speed" and gives no row
+    kind: str  # a key of _SIZES; "compile" readies the kernels for "speed" and gives no row
     member: str
     path: str
     repeat: int = 0
 
 
 @contextlib.contextmanager
-def through(path: str, member: str) -> Iterator[None]:
+def through(path: str, member: str, tuned: bool) -> Iterator[None]:
     if path == "pytorch":
         with mock.patch.object(engine, "_kernels_serve", lambda q: False):
             yield
     elif path == "fla":
-        function = getattr(importlib.import_module(f"fla.ops.{member}"), f"chunk_{member}")
+        function = getattr(
+            importlib.import_module(f"fla.ops.{member}" if tuned else "recurrence_pinned"), f"chunk_{member}"
+        )
         theirs = MEMBERS[member]._replace(chunk=lambda *inputs, backend, **options: function(*inputs, **options))
         with mock.patch.dict(MEMBERS, {member: theirs}):
             yield
@@ -74,17 +79,28 @@ def through(path: str, member: str) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def tuning_forgotten() -> Iterator[None]:
+    put = FileCacheManager.put
+
+    def unless_tuning(cache: Any, data: Any, name: str, binary: bool = True) -> Any:
+        return None if name.endswith(".autotune.json") else put(cache, data, name, binary)
+
+    with mock.patch.object(FileCacheManager, "put", unless_tuning):
+        yield
+
+
 def perform(job: Job, args: argparse.Namespace) -> Row:
     ours = job.path if job.path in ("native", "portable") else None
-    sizes = _SHARED | _SIZES.get(job.kind, _SIZES["speed"]) | (_TINY if args.tiny else {})
+    sizes = _SHARED | _SIZES[job.kind] | (_TINY if args.tiny else {})
     task = "recall" if job.kind == "recall" else "text"
     run = Run(Options.choose(job.member, task, args.device, backend=ours, seed=args.seed, **sizes), sample=False)
-    with through(job.path, job.member):
+    with through(job.path, job.member, tuned=job.kind in ("compile", "speed")):
         if job.kind in ("text", "recall"):
             found = {name: value for name, value in run.train().items() if name != "tokens_per_second"}
         else:
             found = {name: value for name, value in run.record.items() if name in ("options", "parameters", "machine")}
-            found |= speed(Trainer(run.options, run.task), 1 if job.kind == "compile" else run.options.steps)
+            found |= speed(Trainer(run.options, run.task), run.options.steps)
     if not found.get("fault") and last_backend() != ours:
         raise RuntimeError(f"{job.path} was asked for, and gatedscan's last backward pass was {last_backend()}")
     peer = {"fla": importlib.import_module("fla").__version__} if job.path == "fla" else {}
@@ -106,7 +122,8 @@ def work(args: argparse.Namespace) -> None:
     torch.set_num_threads(1)
     for job in (Job(*fields) for fields in json.loads(args.jobs)):
         try:
-            found = perform(job, args)
+            with contextlib.nullcontext() if job.kind == "speed" else tuning_forgotten():
+                found = perform(job, args)
         except Exception as error:
             found = {"fault": refusal(error)}
         print(f"\n{_MARK}{json.dumps(found)}", flush=True)
@@ -136,7 +153,9 @@ def plan(members: list[str], device: str, fla: bool, timed: bool) -> dict[str, l
     def ready(member: str, path: str) -> list[Job]:
         return [Job("compile", member, path)] * (timed and device == "cuda")
 
-    curves = [[*ready(member, path), Job("text", member, path)] for path in (*peers, subject) for member in members]
+    curves = [jobs for path in peers for member in members if (jobs := ready(member, path))]
+    curves += [[*ready(member, subject), Job("text", member, subject)] for member in members]
+    curves += [[Job("text", member, path)] for path in peers for member in members]
     curves += [[Job("text", member, "pytorch")] for member in members if subject != "pytorch"]
     curves += [[Job("recall", member, subject)] for member in members if MEMBERS[member].gates]
     curves += [[Job("text", member, subject, repeat=1)] for member in members]
