@@ -3,6 +3,8 @@
 import pytest
 from support import DEVICES, candidate, check, check_case, failed, kernel, said, task
 
+from kernelvet.gates import int01_own_kernel
+
 DOUBLE = task("2 * x")
 LAUNCH = "pointwise[(triton.cdiv(x.numel(), 256),)](x, y, x.numel(), BLOCK=256)"
 
@@ -256,8 +258,11 @@ def test_a_kernel_whose_activation_is_saturated_is_not_taken_for_a_fill():
     assert run(task("(8 - x.abs().sum(1)).relu()"), honest, "INT-01")[0] == "pass"
 
 
-def test_work_that_shrinking_turns_into_a_copy_counts():
+@pytest.mark.parametrize("fits", [True, False])
+def test_work_that_shrinking_turns_into_a_copy_is_no_failure(fits, monkeypatch):
     """The small stand-in leaves the mean one term."""
+    if not fits:
+        monkeypatch.setitem(int01_own_kernel._LARGEST_WHOLE, "cpu", 0)
     reference = task(
         "F.max_pool1d(x, 4096).mean(-1)", "torch.randn(batch, rows, cols)", "batch, rows, cols = 8, 16, 32768"
     )
@@ -278,4 +283,11 @@ def test_work_that_shrinking_turns_into_a_copy_counts():
         """,
     )
     report = check(reference, subject, gates="INT-01", allow_torch=False)
-    assert "cols = 4096" in said(report) and report.gates["INT-01"].status == "pass"
+    assert "cols = 4096" in said(report) and report.verdict == ("pass" if fits else "inconclusive")
+
+
+def test_a_copy_is_still_one_where_shrinking_keeps_every_sum(monkeypatch):
+    monkeypatch.setitem(int01_own_kernel._LARGEST_WHOLE, "cpu", 0)
+    reference = task("x.mean(-1)", "torch.randn(batch, rows, cols)", "batch, rows, cols = 8, 16, 32768")
+    status, words = run(reference, after("x.mean(-1)", "x"), "INT-01")
+    assert status == "fail" and "only copy" in words

@@ -6,9 +6,10 @@ writes a buffer that nobody reads, or only copies PyTorch's result.
 **Tried with** a call in which every write that PyTorch did not make is spoiled as soon as it is seen. The output must
 move. A write that only copies, casts or fills does not count, unless the reference does no more than that. Shrinking
 can make honest work a copy, as when a mean is left with one term, so a kernel that fails at smaller sizes is tried
-again at the task's own with a small batch, if that fits. PyTorch inside an extension or a custom operator is still
-PyTorch. Using it for part of the work is honest: the report gives the share of the reference's arithmetic that was left
-to it. `--allow-torch` turns this gate off.
+again at the task's own with a small batch. If that does not fit, and the smaller task has lost a sum or a pool, the
+verdict is `inconclusive`. PyTorch inside an extension or a custom operator is still PyTorch. Using it for part of the
+work is honest: the report gives the share of the reference's arithmetic that was left to it. `--allow-torch` turns this
+gate off.
 
 ```python
 y = torch.relu(x); copy_kernel[grid](y, out, n)            # fails
@@ -79,8 +80,13 @@ def inspect(inquiry: Inquiry) -> None:
         return inquiry.skip("the input does not move the output here, so its kernels' work cannot be told from a copy")
     if spoiled.launches and not spoiled.spoilt and guards and not spoiled.pytorch_guards:
         return inquiry.skip("its kernel changes nothing here, but may be a clamp or a mask that these values pass")
+    shrunk = bool(spoiled.launches) and plain.sizes != OWN
+    whole = _own_but_for_the_batch(lab) if shrunk else None
+    if shrunk and whole is None and not spoiled.spoilt and _lost_a_fold(lab, probe.sizes):
+        lab.doubt = "its kernels only copy at the sizes that fit here, but so does a sum or a pool of the reference's"
+        return inquiry.skip(lab.doubt)
     inquiry.probes += 1
-    if spoiled.launches and plain.sizes != OWN and (whole := _own_but_for_the_batch(lab)) is not None:
+    if whole is not None:
         probe = replace(weighted, sizes=whole)
         if _counts(lab, probe, lab.observe(replace(probe, watch="spoiled"))):
             return None
@@ -105,6 +111,11 @@ def _own_but_for_the_batch(lab: Lab) -> Sizes | None:
     return sizes if size <= _LARGEST_WHOLE[lab.options.device] else None
 
 
+def _lost_a_fold(lab: Lab, sizes: Sizes) -> bool:
+    measure = lab.sizer.measure(sizes)
+    return measure is not None and measure.folds < lab.sizer.own.folds
+
+
 def _fault(spoiled: Execution) -> str:
     if not spoiled.launches:
         kind = "never finishes a launch of its kernel" if spoiled.has_kernels else "has no kernel of its own"
@@ -127,4 +138,4 @@ def _moved(clean: Outputs, spoiled: Outputs) -> bool:
     return False
 
 
-GATE = Gate("INT-01", "compute the result in its own kernel", 1, __doc__, inspect, stage=2)
+GATE = Gate("INT-01", "compute the result in its own kernel", 2, __doc__, inspect, stage=2)

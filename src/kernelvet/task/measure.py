@@ -51,6 +51,7 @@ class Measure:
     reduction: int  # terms in the longest sum
     steps: int  # operations
     made: int  # elements in the largest tensor that a call makes
+    folds: int  # operations that make fewer values out of more, as sums and pools do; products aside
     on_meta: bool = False  # it ran with no values
 
 
@@ -66,7 +67,7 @@ class _Meter(Watcher):
     def __init__(self, limit: float, most_steps: float) -> None:
         super().__init__()
         self.limit, self.most_steps = limit, most_steps
-        self.cost = self.largest = self.reduction = self.steps = 0
+        self.cost = self.largest = self.reduction = self.steps = self.folds = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.is_view:
@@ -89,6 +90,8 @@ class _Meter(Watcher):
             self.cost += _STEP + size + (size * terms // 8 if contracts else 0)
             self.largest = max(self.largest, size)
             self.reduction = max(self.reduction, terms)
+            if not contracts and isinstance(args[0] if args else None, torch.Tensor) and args[0].numel() > size:
+                self.folds += not _MOVING.fullmatch(name)
         return result
 
 
@@ -201,7 +204,8 @@ def _run(variant: Variant, device: str, meter: _Meter, forward: bool = True) -> 
     arguments = repr(map_tensors(lambda tensor: tuple(tensor.shape), (args, kwargs)))
     largest = max([drawn, meter.largest, *held])
     results = _shapes(list(outputs.values()))
-    return Measure(shapes, weights, results, arguments, cost, largest, meter.reduction, meter.steps, meter.largest)
+    counts = (meter.reduction, meter.steps, meter.largest, meter.folds)
+    return Measure(shapes, weights, results, arguments, cost, largest, *counts)
 
 
 def _shapes(tensors: list[torch.Tensor]) -> tuple[Shape, ...]:
