@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from torch import Tensor
 MEMBERS = ("linear_attn", "simple_gla", "gla", "gated_delta_rule", "kda", "gdn2")
 PEERS = {"fla": "fla-core", "flash_qla": "flash-qla"}
 BACKEND = os.environ.get("BACKEND", "auto")  # ours
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Tensors = dict[str, Tensor]
 
 os.environ.setdefault("FLA_FLASH_QLA", "0")  # Or fla would hand its work to the other peer.
@@ -30,22 +32,25 @@ def setting() -> dict[str, str]:
     return {"gpu": torch.cuda.get_device_name(), "backend": BACKEND, **versions}
 
 
-def operator(library: str, member: str) -> Callable[..., Tensor]:
-    function = getattr(importlib.import_module(f"fla.ops.{member}" if library == "fla" else library), f"chunk_{member}")
-    options: dict[str, object] = {"normalize": False} if member == "linear_attn" else {}
+def operator(library: str, member: str, form: str = "chunk", **options: Any) -> Callable[..., Tensor]:
+    module = importlib.import_module(f"fla.ops.{member}" if library == "fla" else library)
+    function = getattr(module, f"{form}_{member}")
+    options |= {"normalize": False} if member == "linear_attn" else {}
     options |= {"backend": BACKEND} if library == "gatedscan" else {}
-    return lambda **inputs: function(**inputs, **options)[0]
+    names = {"g": "gk"} if (form, member) == ("fused_recurrent", "gla") else {}
+    return lambda **inputs: function(**{names.get(name, name): x for name, x in inputs.items()}, **options)[0]
 
 
-def ordinary(member: str, batch: int, length: int, heads: int, size: int) -> Tensors:
+def ordinary(member: str, batch: int, length: int, heads: int, size: int, values: int | None = None) -> Tensors:
     """bf16, with unit q and k, float32 gates of about -0.05 a token, and sigmoids of normal noise for the rest."""
 
     def noise(*channels: int) -> Tensor:
-        return torch.randn(batch, length, heads, *channels, device="cuda")
+        return torch.randn(batch, length, heads, *channels, device=DEVICE)
 
-    inputs = {"q": F.normalize(noise(size), dim=-1), "k": F.normalize(noise(size), dim=-1), "v": noise(size)}
+    values = values or size
+    inputs = {"q": F.normalize(noise(size), dim=-1), "k": F.normalize(noise(size), dim=-1), "v": noise(values)}
     if member == "gdn2":
-        inputs |= {"b": noise(size).sigmoid(), "w": noise(size).sigmoid()}
+        inputs |= {"b": noise(size).sigmoid(), "w": noise(values).sigmoid()}
     elif member in ("gated_delta_rule", "kda"):
         inputs["beta"] = noise().sigmoid()
     inputs = {name: x.bfloat16() for name, x in inputs.items()}

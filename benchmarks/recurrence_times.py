@@ -1,39 +1,85 @@
 """Times gatedscan beside fla and FlashQLA, where they are installed, on one GPU in one run.
 
-    python benchmarks/recurrence_times.py [--shape 4 8192 32 128] [--members kda gdn2] [--out times.jsonl]
+    python benchmarks/recurrence_times.py [--cases batch long] [--members kda gdn2] [--alone] [--out times.jsonl]
 
 Times are medians in ms, with the L2 cache flushed before each call. The floor is every input, output and gradient moved
 once in each pass that needs it, at the speed of a copy measured in the same run. Peak memory is what a step allocates,
-results included. Weak decay is about -0.05 a token, and strong decay a hundred times that.
+results included. Weak decay is about -0.05 a token, and strong decay a hundred times that. Our rows also list each
+kernel's time, from PyTorch's profiler. fla's refusal of SSD's backward on Hopper is lifted: its result may be wrong.
 """
 
 import argparse
+import contextlib
+import itertools
 import json
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
-from recurrence_peers import MEMBERS, Tensors, installed, leaves, operator, ordinary, refusal, setting, step
+from recurrence_peers import DEVICE, MEMBERS, Tensors, installed, leaves, operator, ordinary, refusal, setting, step
 from torch import Tensor
 from triton.testing import do_bench
 
+
+class Case(NamedTuple):
+    batch: int
+    length: int
+    heads: int
+    keys: int = 128
+    values: int = 128
+    packed: tuple[int, ...] = ()  # the sequences' lengths. GDN and KDA then have two value heads to a key head.
+
+
+CASES = {
+    "batch": Case(4, 8192, 32),
+    "long": Case(1, 32768, 32),
+    "packed": Case(1, 32768, 32, packed=(8192, 1000, 4096, 6000, 2500, 7000, 500, 3480)),
+    "small": Case(2, 2048, 16),
+    "narrow": Case(1, 65536, 4),
+    "olmo": Case(4, 8192, 30, 96, 192),
+    "decoding": Case(64, 1, 32),
+    **{f"T={2**power}": Case(1, 2**power, 32) for power in range(13, 18)},
+}
 _DECAYS = {"weak": 1, "strong": 100}
 _COLUMNS = ("forward_ms", "backward_ms", "both_ms", "floor_ms", "peak_mib", "first_call_s")
+Row = dict[str, Any]
 
 
 def median_ms(work: Callable[[], Any]) -> float:
-    return round(do_bench(work, warmup=25, rep=100, return_mode="median"), 3)
+    return round(do_bench(work, warmup=10, rep=50, return_mode="median"), 3)
 
 
 def copy_speed() -> float:
     """Bytes read and written in a millisecond."""
-    source, target = (torch.zeros(1 << 30, dtype=torch.uint8, device="cuda") for _ in range(2))
+    source, target = (torch.zeros(1 << 30, dtype=torch.uint8, device=DEVICE) for _ in range(2))
     return 2 * source.nbytes / median_ms(lambda: target.copy_(source))
 
 
-def measure(function: Callable[..., Tensor], inputs: Tensors, d_output: Tensor) -> dict[str, float]:
+def arguments(member: str, case: Case) -> tuple[Tensors, dict[str, Any]]:
+    """The inputs that get gradients, and the other arguments of `operator`."""
+    inputs, options = ordinary(member, *case[:5]), {}
+    if case.packed:
+        options["cu_seqlens"] = torch.tensor([0, *itertools.accumulate(case.packed)], device=DEVICE)
+        if member in ("gated_delta_rule", "kda"):
+            inputs |= {name: inputs[name][:, :, ::2].contiguous() for name in "qk"}
+    if case.length == 1:
+        state = torch.randn(case.batch, case.heads, case.keys, case.values, device=DEVICE)
+        options |= {"form": "fused_recurrent", "initial_state": state, "output_final_state": True}
+    return inputs, options
+
+
+def kernel_times(work: Callable[[], Any]) -> list[tuple[str, float]]:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+        torch.cuda.synchronize()
+    kernels = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    return [(event.name[:40], round(event.device_time / 1e3, 3)) for event in kernels]
+
+
+def measure(function: Callable[..., Tensor], inputs: Tensors, d_output: Tensor, profiled: bool) -> Row:
     started = time.perf_counter()
     step(function, inputs, d_output)
     torch.cuda.synchronize()
@@ -49,45 +95,58 @@ def measure(function: Callable[..., Tensor], inputs: Tensors, d_output: Tensor) 
         "both_ms": median_ms(lambda: step(function, inputs, d_output)),
         "peak_mib": peak >> 20,
         "first_call_s": round(first_call, 1),
+        **({"kernels": kernel_times(lambda: step(function, inputs, d_output))} if profiled else {}),
     }
 
 
-def rows(members: list[str], shape: list[int]) -> Iterator[dict[str, Any]]:
-    speed = copy_speed()
-    for member in members:
-        weak = ordinary(member, *shape)
-        d_output = torch.randn_like(weak["v"])
-        floor = round((3 * sum(x.nbytes for x in weak.values()) + 2 * d_output.nbytes) / speed, 3)
-        for decay, steepness in _DECAYS.items() if "g" in weak else [("none", 0)]:
-            inputs = leaves({name: x * steepness if name == "g" else x for name, x in weak.items()})
-            for library in installed(member):
-                row = {"member": member, "decay": decay, "library": library, "shape": shape, "floor_ms": floor}
-                try:
-                    row |= measure(operator(library, member), inputs, d_output)
-                except Exception as error:
-                    if library == "gatedscan":
-                        raise
-                    row["refused"] = refusal(error)
-                yield row
+def guard_lifted(library: str, member: str) -> contextlib.AbstractContextManager[Any]:
+    if (library, member) == ("fla", "simple_gla"):
+        return mock.patch("fla.ops.common.chunk_o.TRITON_ABOVE_3_7_1", True)
+    return contextlib.nullcontext()
+
+
+def rows(member: str, case: Case, libraries: list[str], speed: float) -> Iterator[Row]:
+    weak, options = arguments(member, case)
+    d_output = torch.randn_like(weak["v"])
+    floor = round((3 * sum(x.nbytes for x in weak.values()) + 2 * d_output.nbytes) / speed, 3)
+    for decay, steepness in _DECAYS.items() if "g" in weak else [("none", 0)]:
+        inputs = {name: x * steepness if name == "g" else x for name, x in weak.items()}
+        for library in libraries:
+            row: Row = {"member": member, "decay": decay, "library": library, "shape": case}
+            try:
+                function = operator(library, member, **options)
+                with guard_lifted(library, member):
+                    if case.length == 1:
+                        row["forward_ms"] = median_ms(lambda: function(**inputs))  # noqa: B023
+                    else:
+                        row |= {"floor_ms": floor} | measure(function, leaves(inputs), d_output, library == "gatedscan")
+            except Exception as error:
+                if library == "gatedscan":
+                    raise
+                row["refused"] = refusal(error)
+            yield row
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--shape", type=int, nargs=4, default=[4, 8192, 32, 128], metavar=("B", "T", "H", "D"))
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=["batch", "long", "packed"])
     parser.add_argument("--members", nargs="+", choices=MEMBERS, default=list(MEMBERS))
+    parser.add_argument("--alone", action="store_true", help="leave the peers out; they take minutes to tune")
     parser.add_argument("--out", type=Path, help="append a line of JSON for each row")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs a CUDA device")
     torch.manual_seed(0)
     print(context := setting())
-    print(f"{'':36}" + "".join(f"{name:>14}" for name in _COLUMNS))
-    for row in rows(args.members, args.shape):
-        figures = row.get("refused") or "".join(f"{row[name]:14}" for name in _COLUMNS)
-        print(f"{row['member']:18}{row['decay']:8}{row['library']:10}{figures}", flush=True)
-        if args.out:
-            with args.out.open("a") as out:
-                print(json.dumps({"format": 1, **row, **context}), file=out)
+    print(f"{'':46}" + "".join(f"{name:>14}" for name in _COLUMNS))
+    speed = copy_speed()
+    for case, member in itertools.product(args.cases, args.members):
+        for row in rows(member, CASES[case], installed(member)[: 1 if args.alone else None], speed):
+            figures = row.get("refused") or "".join(f"{row.get(name, ''):14}" for name in _COLUMNS)
+            print(f"{case:10}{member:18}{row['decay']:8}{row['library']:10}{figures}", flush=True)
+            if args.out:
+                with args.out.open("a") as out:
+                    print(json.dumps({"format": 2, "case": case, **row, **context}), file=out)
 
 
 if __name__ == "__main__":

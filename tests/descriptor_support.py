@@ -1,4 +1,4 @@
-"""Finds wgmma and tcgen05 instructions whose shared-memory descriptors ptxas built from garbage.
+"""Finds two miscompilations: LLVM's leaking pairs, and shared-memory descriptors that ptxas built from garbage.
 
 ptxas 12.8 can fold descriptor arithmetic into a register that it never writes. This follows the first thread's integer
 registers through the machine code, taking each loop twice. A sound descriptor comes out as a known number.
@@ -13,6 +13,13 @@ import triton
 _WORD = 2**32 - 1
 _LINE = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\S+) ?(.*?) ?;")
 _REGISTER = re.compile(r"(U?R)(\d+)")
+
+
+def leaking_pairs(ptx):
+    """Pairs of 32-bit integers in one register, whose low one LLVM let overflow into the high one."""
+    wide = set(re.findall(r"mul\.wide\.[su]32\s+(%rd\d+),", ptx))
+    packed = {both for both, *parts in re.findall(r"\bor\.b64\s+(%rd\d+), (\S+), (\S+);", ptx) if wide & set(parts)}
+    return sorted(packed & set(re.findall(r"mov\.b64\s+\{[^}]*\}, (%rd\d+);", ptx)))
 
 
 def disassemble(cubin):

@@ -21,6 +21,11 @@ def skip_unless_native_serves():
         pytest.skip("needs a Hopper or Blackwell GPU")
 
 
+def large(kernels):
+    """Those of the reverse scan and the chunk stage. The others make only a warp's small products."""
+    return [kernel for kernel in kernels if not kernel.name.endswith("matrices")]
+
+
 def with_native(emulated=True):
     """Adds to the ways in which a test that takes `device` runs: native on a GPU, and sm_100's PTX in the emulator."""
     ways = ["pytorch", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -47,7 +52,7 @@ def by_default(backend):
     """What `backend="auto"` stands for. It is an error if the native backward is asked for and never runs."""
     choices = []
 
-    def choose(x, settings, d_final):
+    def choose(x, settings, trusted):
         dispatch.check(x, settings._replace(backend=backend))
         choices.append(backend)
         return backend == "native"

@@ -1,7 +1,8 @@
-"""Chooses between the portable and the native backward pass. The forward pass is always the portable one."""
+"""Chooses between the portable and the native kernels."""
 
 import threading
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -36,32 +37,43 @@ def check(x: Inputs, settings: Settings) -> None:
             raise NotImplementedError(f'backend="native" needs {refusal}')
 
 
+def forward_stages(x: Inputs, settings: Settings) -> "Stages":
+    """Only a backward pass runs the self-test, so Blackwell's forward is native only if that is asked for."""
+    return _stages(x, settings, lambda: False)[0]
+
+
 def stages(x: Inputs, settings: Settings, d_final: Tensor | None) -> "Stages":
+    def passes_selftest() -> bool:
+        from gatedscan.native import plan
+        from gatedscan.selftest.case import Case
+
+        return _matches_portable(Case.like(x, settings, d_final is not None, plan.scan_block(x, settings)))
+
+    global _last
+    found, _last = _stages(x, settings, passes_selftest)
+    return found
+
+
+def _stages(x: Inputs, settings: Settings, trusted: Callable[[], bool]) -> tuple["Stages", str]:
     from gatedscan import portable
     from gatedscan.native import plan
 
-    global _last
     # Without tokens there is nothing for TMA to describe, and the portable scan just hands the state's gradient on.
-    if x.v.numel() and _wants_native(x, settings, d_final):
+    if x.v.numel() and _wants_native(x, settings, trusted):
         from gatedscan.native.stages import Stages
 
-        _last = "native"
-        return Stages(plan.scan_block(x, settings))
-    _last = "portable"
-    return portable.Stages()
+        return Stages(plan.scan_block(x, settings)), "native"
+    return portable.Stages(), "portable"
 
 
-def _wants_native(x: Inputs, settings: Settings, d_final: Tensor | None) -> bool:
+def _wants_native(x: Inputs, settings: Settings, trusted: Callable[[], bool]) -> bool:
     from gatedscan.native import plan
-    from gatedscan.selftest.case import Case
 
     if settings.backend != "auto":
         return settings.backend == "native"
     if _interpreted() or plan.refusal(x, settings):
         return False
-    if not _on_blackwell(x):
-        return True
-    return _matches_portable(Case.like(x, settings, d_final is not None, plan.scan_block(x, settings)))
+    return not _on_blackwell(x) or trusted()
 
 
 def _interpreted() -> bool:

@@ -56,7 +56,10 @@ def _forward(
         from gatedscan import portable  # Importing Triton is slow, and only a GPU needs it.
 
         dispatch.check(x, settings)
-        output, final, kept = (portable.decode if recurrent else portable.forward)(x, settings)
+        if recurrent:
+            output, final, kept = portable.decode(x, settings)
+        else:
+            output, final, kept = portable.forward(x, settings, dispatch.forward_stages(x, settings))
     return (
         output,
         final if final_state and final is not None else _no_state(v),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import triton
-from descriptor_support import bad_descriptors, disassemble
+from descriptor_support import bad_descriptors, disassemble, leaking_pairs
 from recurrence_support import GPUS, MEMBERS, call, interpreted, kernel_functions, make, normalising, results
 
 from gatedscan.portable import plan
@@ -24,6 +24,7 @@ def build(member, arch, monkeypatch, crowded=True, **sizes):
         ]
     torch.testing.assert_close(decoded, found["o"], rtol=0.05, atol=0.01)
     assert len(built) >= 7
+    assert not [kernel.name for kernel in built if leaking_pairs(kernel.asm["ptx"])], "miscompiled"
     if arch == 90:
         assert not [kernel.name for kernel in built if bad_descriptors(disassemble(kernel.asm["cubin"]))], "miscompiled"
     if arch == 100:

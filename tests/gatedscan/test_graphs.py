@@ -61,10 +61,12 @@ def test_autocast_changes_nothing(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", ["chunk", "fused_recurrent"])
+@pytest.mark.parametrize(("form", "two_streams"), [("chunk", False), ("chunk", True), ("fused_recurrent", False)])
 @pytest.mark.usefixtures("either_backend")
-def test_a_cuda_graph_replays_with_other_inputs_and_lengths(form):
-    """Capture fails if the host waits for the GPU."""
+def test_a_cuda_graph_replays_with_other_inputs_and_lengths(form, two_streams, monkeypatch):
+    """Capture fails if the host waits for the GPU, or if a stream is not joined."""
+    if two_streams:
+        monkeypatch.setattr("gatedscan.portable.launch._WORTH_A_STREAM", 0)
     (x, offsets), (other, other_offsets) = packed("kda", "cuda"), packed("kda", "cuda", seed=1)
     upstream = [torch.randn_like(x.v), torch.randn_like(x.state)]
 

@@ -17,6 +17,7 @@ def packed(member, device):
     return x, {"cu_seqlens": torch.tensor([0, 30, 180, 200], dtype=torch.int32, device=device), **normalising(member)}
 
 
+@with_native()
 @pytest.mark.parametrize("member", MEMBERS)
 def test_a_later_token_changes_no_earlier_output(member, device):
     """The later tokens are larger, and their gates steeper, so that a shared scale or reference row would show."""
@@ -30,9 +31,7 @@ def test_a_later_token_changes_no_earlier_output(member, device):
         assert not torch.equal(after[:, cut], before[:, cut])
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("member", ["gla", "gated_delta_rule", "gdn2"])
-def test_a_later_overflow_changes_no_earlier_output_and_is_not_hidden(member, dtype, device):
+def assert_overflow_stays_late(member, dtype, device):
     x = make(member, B=2, T=70, H=2, dtype=dtype, device=device, **HEAD)
     before = call(member, x)[0]
     for name, factor in (("k", 50), ("k", 1e38), ("v", 1e38), ("g", -3e38), ("b", 1e38)):
@@ -44,7 +43,19 @@ def test_a_later_overflow_changes_no_earlier_output_and_is_not_hidden(member, dt
             assert not after[~(wanted.abs() < 2.0 * torch.finfo(dtype).max)].isfinite().any(), name
 
 
-@with_native(emulated=False)
+@with_native()
+@pytest.mark.parametrize("member", ["gla", "gated_delta_rule", "gdn2"])
+def test_a_later_overflow_changes_no_earlier_output_and_is_not_hidden(member, device):
+    assert_overflow_stays_late(member, torch.bfloat16, device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("member", ["gla", "gated_delta_rule", "gdn2"])
+def test_nor_does_it_in_other_dtypes(member, dtype, device):
+    assert_overflow_stays_late(member, dtype, device)
+
+
+@with_native()
 @pytest.mark.parametrize("member", MEMBERS)
 def test_a_nan_shows_and_stays_in_its_sequence_and_head(member, device):
     x, options = packed(member, device)

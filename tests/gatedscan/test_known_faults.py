@@ -28,7 +28,7 @@ from recurrence_support import (
 from gatedscan.call import Inputs
 
 
-@with_native(emulated=False)
+@with_native()
 @pytest.mark.parametrize("member", DECAYING)
 def test_steep_gates_neither_overflow_nor_cancel_in_dg(member, device):
     x = make(member, B=2, H=2, device=device, **HEAD)
@@ -87,6 +87,7 @@ def test_the_inverse_holds_in_float32_too(member, beta, device):
     assert_inverse_holds(member, beta, device, torch.float32, 2e-4)
 
 
+@with_native()
 @pytest.mark.parametrize("member", ["simple_gla", "kda"])
 def test_history_that_has_decayed_is_not_dropped(member, device):
     """Early values so large that they still rule the output after a decay of e^-30."""

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from native_support import emulated, needs_gluon, skip_unless_native_serves
+from native_support import emulated, large, needs_gluon, skip_unless_native_serves
 from recurrence_support import (
     DELTA_RULES,
     MEMBERS,
@@ -45,7 +45,7 @@ def test_the_blackwell_code_gives_every_gradient(member, record_property):
         found = errors(member, three_chunks(member), backend="native", **normalising(member))
     record_property("errors", found)
     assert max(found.values()) <= 5e-3, found
-    assert ["tcgen05.mma" in kernel.asm["ptx"] for kernel in session.kernels] == [True, True]
+    assert ["tcgen05.mma" in kernel.asm["ptx"] for kernel in large(session.kernels)] == [True, True]
 
 
 @full
@@ -125,7 +125,7 @@ def test_offsets_that_make_no_sense_touch_no_memory_but_ours(member, offsets, mo
     options = {"backend": "native", "cu_seqlens": torch.tensor(offsets)}
     with emulated() as session:
         results(lambda x: call(member, x, **options), three_chunks(member, 64, N=3))
-    assert len(session.kernels) == 2
+    assert len(large(session.kernels)) == 2 < len(session.kernels)
 
 
 @st.composite

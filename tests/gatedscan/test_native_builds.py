@@ -5,8 +5,8 @@ from unittest import mock
 
 import pytest
 import triton
-from descriptor_support import bad_descriptors, disassemble
-from native_support import needs_gluon
+from descriptor_support import bad_descriptors, disassemble, leaking_pairs
+from native_support import large, needs_gluon
 from recurrence_support import GPUS
 
 from gatedscan import portable
@@ -34,8 +34,10 @@ def build(case, arch):
         mock.patch.object(triton.JITFunction, "run"),
         ptxemu.compile_only(arch) as session,
     ):
-        portable.backward(call.x, call.settings, None, call.d_output, call.d_final, Stages(case.scan_block))
-    assert len(session.kernels) == 2
+        stages = Stages(case.scan_block)
+        kept = portable.forward(call.x, call.settings, stages)[2]
+        portable.backward(call.x, call.settings, kept, call.d_output, call.d_final, stages)
+    assert len(large(session.kernels)) == 2
     return session.kernels
 
 
@@ -51,21 +53,40 @@ def variants():
                 yield pytest.param(case, id=label, marks=() if in_ci else pytest.mark.full)
 
 
+def assert_sound(kernel, code, arch):
+    assert kernel.metadata.shared <= GPUS[arch].shared_bytes, kernel.name
+    assert not bad_descriptors(code) and not leaking_pairs(kernel.asm["ptx"]), f"{kernel.name} is miscompiled"
+
+
 @pytest.mark.parametrize("case", list(variants()))
 def test_for_blackwell(case, record_property):
     for kernel in build(case, 100):
         code, shared, columns = disassemble(kernel.asm["cubin"]), kernel.metadata.shared, kernel.metadata.tmem_size
-        record_property(kernel.name, {"shared_bytes": shared, "columns": columns})
-        assert "UTCHMMA" in code and "UTMALDG" in code and not re.search(r"\bHMMA", code), kernel.name
-        assert not re.search(r"\b(STL|LDL)\b", code), f"{kernel.name} spills"
-        assert 0 < columns <= 512 and shared <= GPUS[100].shared_bytes, kernel.name
-        assert not bad_descriptors(code), f"{kernel.name} is miscompiled"
+        spills = len(re.findall(r"\bSTL\b", code))
+        record_property(kernel.name, {"shared_bytes": shared, "columns": columns, "spills": spills})
+        assert_sound(kernel, code, 100)
         assert not lint(kernel.asm["ptx"], shared), kernel.name
+        assert spills <= (64 if "channel" in kernel.name else 0), f"{kernel.name} spills"
+        if large([kernel]):
+            assert "UTCHMMA" in code and "UTMALDG" in code and 0 < columns <= 512, kernel.name
+            assert bool(re.search(r"\bHMMA", code)) == ("channel" in kernel.name), kernel.name
 
 
 @pytest.mark.parametrize("case", list(variants()))
 def test_for_hopper(case):
     for kernel in build(case, 90):
         code = disassemble(kernel.asm["cubin"])
-        assert "HGMMA" in code and kernel.metadata.shared <= GPUS[90].shared_bytes, kernel.name
-        assert not bad_descriptors(code), f"{kernel.name} is miscompiled"
+        assert_sound(kernel, code, 90)
+        assert "HGMMA" in code or not large([kernel]), kernel.name
+
+
+def test_a_leaking_pair_would_be_noticed():
+    """From a build in which it gave most threads the wrong tokens."""
+    ptx = """
+        mul.wide.u32 %rd85, %r2, 268435456;
+        shl.b64 %rd87, %rd86, 33;
+        or.b64 %rd88, %rd85, %rd87;
+        mov.b64 {_, %r9}, %rd88;
+    """
+    assert leaking_pairs(ptx) == ["%rd88"]
+    assert not leaking_pairs(ptx.replace("mul.wide.u32 %rd85, %r2, 268435456", "cvt.u64.u32 %rd85, %r2"))

@@ -58,7 +58,7 @@ def train(
     seed: Annotated[int | None, _option("Decides the first weights and every batch.")] = None,
     device: Annotated[_Device | None, _option("By default a GPU, if there is one.")] = None,
     dtype: Annotated[_Dtype | None, _option("Of the products. The weights are always float32.")] = None,
-    backend: Annotated[_Backend | None, _option("Whose kernels make the gradients on a GPU.")] = None,
+    backend: Annotated[_Backend | None, _option("Whose kernels run on a GPU.")] = None,
 ) -> None:
     """Train a small language model made of one member's layers, and write a record of the run and a plot of its loss.
 

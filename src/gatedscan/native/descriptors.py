@@ -1,7 +1,9 @@
 """TMA descriptors for the three shapes of tensor that the kernels move. An absent tensor has none."""
 
+import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
@@ -13,6 +15,20 @@ _ALIGNMENT = 16  # bytes, of an address and of a stride
 # For rows out of bounds, Blackwell's TMA may probe up to 128 KiB past the base of a tensor that claims to be larger
 # than that, as every ragged one does. The memory must be there, also if the probe starts at the next such boundary.
 _PROBED = 256 << 10
+_RAGGED, _UNSWIZZLED = NVMMASharedLayout(128, 16, rank=4), NVMMASharedLayout(0, 32, 1)
+
+
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Triton's checks take longer than a small call's kernels, and this module has seen to what they check."""
+
+
+@functools.lru_cache(maxsize=256)
+def _ragged(width: int, stride: int, columns: int) -> tuple[list[int], list[int], list[int]]:
+    """The shape, strides and block. They do not depend on the number of tokens."""
+    rows = torch.empty_strided((1, width), (stride, 1), dtype=torch.bfloat16, device="meta")
+    found = create_ragged_descriptor(rows, [C.value, columns])
+    return found.shape, found.strides, found.block_shape
 
 
 def tokens(x: Tensor | None, columns: int, stride: int | None = None) -> Any:
@@ -27,8 +43,7 @@ def tokens(x: Tensor | None, columns: int, stride: int | None = None) -> Any:
     if not _addressable(flat):
         room = flat.new_empty(max(flat.numel(), _PROBED // flat.element_size()))
         flat = room[: flat.numel()].view(flat.shape).copy_(flat)
-    ragged = create_ragged_descriptor(flat, [C.value, columns])
-    return TensorDescriptor(flat, ragged.shape, ragged.strides, ragged.block_shape, NVMMASharedLayout(128, 16, rank=4))
+    return _Descriptor(flat, *_ragged(width, flat.stride(0), columns), _RAGGED)
 
 
 def _addressable(x: Tensor) -> bool:
@@ -45,9 +60,10 @@ def deliver(descriptor: Any, x: Tensor) -> None:
 
 def matrices(x: Tensor, rows: int) -> Any:
     """For this many whole rows of a stack of matrices."""
-    return TensorDescriptor.from_tensor(x.view(-1, x.shape[-1]), [rows, x.shape[-1]], SWIZZLED.value)
+    width = x.shape[-1]
+    return _Descriptor(x, [x.numel() // width, width], [width, 1], [rows, width], SWIZZLED.value)
 
 
 def vectors(x: Tensor | None) -> Any:
     """For one row of a float32 table."""
-    return None if x is None else TensorDescriptor.from_tensor(x.view(-1), [x.shape[-1]], NVMMASharedLayout(0, 32, 1))
+    return None if x is None else _Descriptor(x, [x.numel()], [1], [x.shape[-1]], _UNSWIZZLED)

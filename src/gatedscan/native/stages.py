@@ -1,21 +1,37 @@
-"""Launches the native kernels in place of the portable backward's two stages."""
+"""Launches the native kernels in place of the portable stages."""
 
 from typing import Any
+
+from torch import Tensor
 
 from gatedscan import portable
 from gatedscan.call import Inputs
 from gatedscan.native import descriptors
 from gatedscan.native.kernels.channel_gradients import native_channel_gradients
+from gatedscan.native.kernels.channel_matrices import native_channel_matrices
 from gatedscan.native.kernels.gradients import native_gradients
+from gatedscan.native.kernels.matrices import native_matrices
 from gatedscan.native.kernels.scan import native_reverse_scan
 from gatedscan.portable import plan
 from gatedscan.portable.kernels import factors
 from gatedscan.portable.launch import Launcher
 
+_SMALL = {"num_warps": 4, "num_stages": 1}
+
 
 class Stages(portable.Stages):
     def __init__(self, scan_block: int) -> None:
         self.scan_block = scan_block
+
+    def prepare(self, launch: Launcher, pairs: Tensor | None) -> None:
+        programs = launch.matrices_shape[0] * launch.named["HV"]
+        if launch.x.decays_by_channel:
+            launch.run(native_channel_matrices, programs, _SMALL, pairs=pairs)
+        elif pairs is None or launch.x.b is None:
+            super().prepare(launch, pairs)
+        else:
+            super().prepare(launch, None)
+            launch.run(native_matrices, programs, _SMALL, pairs=pairs)
 
     def reverse_scan(self, launch: Launcher, **tensors: Any) -> None:
         x, named, block = launch.x, launch.named, self.scan_block

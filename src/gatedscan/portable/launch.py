@@ -1,6 +1,8 @@
 """Gives each kernel its arguments by name."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from gatedscan.portable import plan
 
 _MAX_STRIDE = 2**24  # Offsets within a chunk are 32-bit.
 _MAX_PROGRAMS = 2**31 - 1
+_WORTH_A_STREAM = 2**17  # tokens times heads. Below it, the host sets the pace.
 _OPTIONS = ("num_warps", "num_stages", "maxnreg")
 
 
@@ -76,6 +79,23 @@ class Launcher:
 
     def per_chunk(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.x.q.new_empty(*self.matrices_shape[:2], *shape, dtype=dtype)
+
+    @contextlib.contextmanager
+    def meanwhile(self, kernel: Any, **arguments: Any) -> Iterator[None]:
+        """Runs a scan on another stream, beside whatever the body launches."""
+        v = self.x.v
+        if not v.is_cuda or v.shape[:3].numel() < _WORTH_A_STREAM:
+            self.over_states(kernel, **arguments)
+            yield
+            return
+        own, other = torch.cuda.current_stream(v.device), torch.cuda.Stream(v.device)
+        other.wait_stream(own)
+        try:
+            with torch.cuda.stream(other):
+                self.over_states(kernel, **arguments)
+            yield
+        finally:
+            own.wait_stream(other)
 
     def over_chunks(self, kernel: Any, **arguments: Any) -> None:
         slots, heads = self.matrices_shape[:2]

@@ -27,7 +27,7 @@ def compare(case: Case) -> Result:
 
 
 def check(case: Case) -> Result:
-    """Against float64. So are the portable kernels, which make the output and are what `auto` falls back on."""
+    """Against float64. So are the portable kernels, which are what `auto` falls back on."""
     call = _small(case)
     found, repeats = _twice(_backward(call, _native(case)))
     wide = call.x._replace(**{name: y.double() for name, y in call.x._asdict().items() if y is not None})
@@ -35,8 +35,9 @@ def check(case: Case) -> Result:
     truth = chunked.backward(wide, call.settings, call.d_output.double(), d_final)
     errors = _errors(call, found, truth)
     others = _errors(call, _backward(call, portable.Stages())(), truth)
-    output = portable.forward(call.x, call.settings)[0]
-    others["output"] = _relative_error(output, chunked.forward(wide, call.settings)[0])
+    output = chunked.forward(wide, call.settings)[0]
+    for way, results in ((_native(case), errors), (portable.Stages(), others)):
+        results["output"] = _relative_error(portable.forward(call.x, call.settings, way)[0], output)
     faults = _faults(errors, TOLERANCE, repeats) + [f"the portable {fault}" for fault in _faults(others, TOLERANCE)]
     return {"fault": ", ".join(faults) or None, "errors": errors, "portable_errors": others}
 
@@ -59,7 +60,7 @@ def _small(case: Case) -> Call:
 
 
 def _backward(call: Call, way: portable.Stages) -> Callable[[], list[Tensor]]:
-    pairs = portable.forward(call.x, call.settings)[2]
+    pairs = portable.forward(call.x, call.settings, way)[2]
     return lambda: portable.backward(call.x, call.settings, pairs, call.d_output, call.d_final, way)
 
 

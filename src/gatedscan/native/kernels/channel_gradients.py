@@ -1,8 +1,7 @@
-"""The chunk stage with a decay for each channel. `portable.kernels.channel_gradients` has the method.
+"""The chunk stage with a decay for each channel.
 
-Tiles are [K, C], so that each product's left operand comes from registers and a warp group needs nothing from the
-other. q and k stay as they came: their norms are folded into dA and dL, and divided out of the results. So that three
-accumulators are enough, the levels are walked once for q with dA, and once more for e = b k with dL.
+The large products, over the value channels, come first. Their [K, C] results are then cut into `blocks`, and `pairs`
+does the rest. q and k stay as they came: their norms are folded into dA and dL, and divided out of the results.
 """
 
 import triton.language as tl
@@ -10,31 +9,34 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from gatedscan.native.kernels import levels, transfers, values
+from gatedscan.native.kernels import blocks, pairs, transfers, values
 from gatedscan.native.kernels.cores import tensor_cores
+from gatedscan.native.kernels.rounding import rounded
 from gatedscan.native.kernels.transfers import C, K, flipped
-from gatedscan.portable.kernels import decay, factors
+from gatedscan.portable.kernels import factors
+
+# Columns of tensor memory.
+_D_Q = gl.constexpr(0)
+_D_K = gl.constexpr(64)
+_D_E = gl.constexpr(128)
+_BELOW = gl.constexpr(192)
+_ABOVE = gl.constexpr(256)
 
 
 @gluon.jit
-def _tile(buffer, layout: gl.constexpr):
-    return flipped(buffer).load(layout).to(gl.float32)
-
-
-@gluon.jit
-def _per_norm(x, norm):
+def _reciprocal(table, stage, ROW: gl.constexpr):
     """A norm is 0 where the scale is, or where a vector's square overflows."""
-    return x * gl.where(norm == 0, 0.0, 1 / norm)
+    norm = table.vector(stage, ROW, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    return gl.where(norm == 0, 0.0, 1 / norm)
 
 
 @gluon.jit
-def _send(buffer, x, tensor, chunk):
-    """Stores a [K, C] tile through a buffer that this chunk is done with."""
+def _store_block(dg, chunk, HV, x, BLOCK: gl.constexpr):
     _, head, token, count = chunk
-    gl.thread_barrier()
-    flipped(buffer).store(x.to(gl.bfloat16))
-    transfers.publish()
-    transfers.send_tokens(buffer, tensor, token, count, head * K)
+    channel, t = transfers.indices(K, blocks.SIZE, blocks.TILE)
+    t += BLOCK * blocks.SIZE
+    dg += (token.to(gl.int64) * HV + head) * K
+    gl.store(dg + (t * (HV * K) + channel), x.to(dg.dtype.element_ty), mask=t < count)
 
 
 @gluon.jit(do_not_specialize=["places", "T", "N", "HV", "group"])
@@ -55,7 +57,10 @@ def native_channel_gradients(
     queries = transfers.room([C, K])
     keys = transfers.room([C, K])
     erase = transfers.room([C, K]) if CHANNEL_B else keys
-    work = levels.room()
+    work = blocks.room()
+    diagonal = gl.allocate_shared_memory(gl.float32, [C], table.layout)
+    to_dq = gl.allocate_shared_memory(gl.float32, [C], table.layout)
+    to_dk = gl.allocate_shared_memory(gl.float32, [C], table.layout)
     table = transfers.staged_table(table, ROWS)
     arrived = transfers.barriers(2)
 
@@ -67,76 +72,82 @@ def native_channel_gradients(
         chunk = values.locate(turn, batch)
         place, head, token, count = chunk
         following = turn + gl.num_programs(0)
-        gates = values.load_tokens(g, chunk, HV * K, K)
-        if ERASE:
-            written = values.load_tokens(v, chunk, v_stride, V)
-        if CHANNEL_B:
-            write = values.load_tokens(w, chunk, HV * V, V)
         transfers.reclaim(0)
         mbarrier.expect(arrived.index(1), (6 if CHANNEL_B else 4) * C * K)
         transfers.fetch_tokens(queries, q, token, count, head // group * K, arrived.index(1), True)
         transfers.fetch_tokens(keys, k, token, count, head // group * K, arrived.index(1), True)
         if CHANNEL_B:
             transfers.fetch_tokens(erase, b, token, count, head * K, arrived.index(1), True)
+        # After the fetches, whose fence would wait for these.
+        gates = values.load_tokens(g, chunk, HV * K, K)
+        if ERASE:
+            written = values.load_tokens(v, chunk, v_stride, V)
+        if CHANNEL_B:
+            write = values.load_tokens(w, chunk, HV * V, V)
+        whole = gl.load(fade + place * K + gl.arange(0, K, gl.SliceLayout(1, blocks.TILE)))
 
         mbarrier.wait(arrived.index(0), stage)
-        d_fade = gl.sum(values.fade_terms(state, d_state, lost, d_lost, place, HALVES), 0)
-        d_fade *= gl.load(fade + place * K + gl.arange(0, K, d_fade.type.layout))
-        d_fade = gl.convert_layout(d_fade, gl.SliceLayout(1, TALL))
-        levels.store_gates(work, gates)
+        below = cores.product(_BELOW, d_out, flipped(u))
+        above = cores.product(_ABOVE, u, flipped(d_r if ERASE else d_out))
+        d_q = cores.product(_D_Q, flipped(state), flipped(d_out))
+        d_k = cores.product(_D_K, flipped(d_state), flipped(u))
+        if ERASE:
+            d_e = cores.product(_D_E, flipped(state), flipped(d_r))
+        blocks.store_gates(work, gates)
+        to_dq.store(_reciprocal(table, stage, factors.Q_NORM) * scale)
+        to_dk.store(_reciprocal(table, stage, factors.K_NORM))
         if CHANNEL_B:
             d_write = values.through_writes(d_r, written, write, dv, chunk, HV)
             values.store_tokens(dw, chunk, HV, d_write)
         elif ERASE:
             write = table.down(stage, factors.BETA, values.coalesced(V))
             d_beta = gl.sum(values.through_writes(d_r, written, write, dv, chunk, HV), 1)
+        d_fade = gl.sum(values.fade_terms(state, d_state, lost, d_lost, place, HALVES), 0)
+        d_fade = (gl.convert_layout(d_fade, whole.type.layout) * whole)[:, None]
 
-        # k, through the last state.
-        d_k = cores.product(levels.PRODUCT, flipped(d_state), flipped(u))
-        cores, until = levels.factor(cores, work, decay.UNTIL)
-        d_k = cores.load(d_k) * until * table.across(stage, factors.K_NORM, TALL)
+        cores = cores.wait()
+        below = cores.load(below) * table.down(stage, factors.Q_NORM, SQUARE)
+        below *= table.across(stage, factors.K_NORM, SQUARE)
+        later = -table.across(stage, factors.K_NORM, SQUARE) if ERASE else table.across(stage, factors.Q_NORM, SQUARE)
+        above = cores.load(above) * table.down(stage, factors.K_NORM, SQUARE) * later
+        blocks.store_pairs(work, rounded(gl.where(i > j, below, above)))
+        diagonal.store(gl.sum(gl.where(i == j, below, 0.0), 1))
+        d_q = blocks.cut(cores.load(d_q) * table.across(stage, factors.Q_NORM, TALL))
+        d_k = blocks.cut(cores.load(d_k) * table.across(stage, factors.K_NORM, TALL))
+        d_e = blocks.cut(cores.load(d_e) * -table.across(stage, factors.K_NORM, TALL)) if ERASE else d_k
+        gl.thread_barrier()
+        values.fetch(buffers, sources, table, stage ^ 1, following, batch, arrived.index(0), HALVES)
+
         mbarrier.wait(arrived.index(1), stage)
-        d_g = cores.seeded(levels.D_G, gl.zeros([K, C], gl.float32, TALL) + d_fade[:, None])
-        cores, d_g = levels.spread(cores, work, d_g, d_k * _tile(keys, TALL))
+        gate = erase if CHANNEL_B else table.buffer(stage, factors.BETA) if ERASE else None
+        at_edges = pairs.between_blocks(work, queries, keys, gate, d_q, d_e, d_k, d_fade)
+        for_q, for_k, for_b = (), (), ()
+        for block in gl.static_range(blocks.COUNT):
+            query, key = blocks.load(queries, block), blocks.load(keys, block)
+            eraser = key * blocks.load(gate, block) if ERASE else None
+            found = pairs.within_block(work, query, eraser, key, blocks.load(diagonal, block), at_edges[block], block)
+            d_query, d_eraser, d_key, d_gate = found
+            _store_block(dg, chunk, HV, d_gate, block)
+            if ERASE:
+                d_key += d_eraser * blocks.load(gate, block)
+                for_b += (rounded(d_eraser * key) if CHANNEL_B else d_eraser * key,)
+            for_q += (rounded(d_query * blocks.load(to_dq, block)),)
+            for_k += (rounded(d_key * blocks.load(to_dk, block)),)
 
-        # q, through the first state and through dA.
-        d_q = cores.product(levels.PRODUCT, flipped(state), flipped(d_out))
-        d_a = cores.product(levels.PAIRS, d_out, flipped(u))
-        cores, since = levels.factor(cores, work, decay.SINCE)
-        d_q = cores.load(d_q) * since * table.across(stage, factors.Q_NORM, TALL)
-        d_a = cores.load(d_a) * table.down(stage, factors.Q_NORM, SQUARE) * table.across(stage, factors.K_NORM, SQUARE)
-        if not ERASE:
-            gl.thread_barrier()
-            values.fetch(buffers, sources, table, stage ^ 1, following, batch, arrived.index(0), HALVES)
-        cores, d_g = levels.spread(cores, work, d_g, d_q * _tile(queries, TALL))
-        diagonal = gl.convert_layout(gl.sum(gl.where(i == j, d_a, 0.0), 1), gl.SliceLayout(0, TALL))[None, :]
-        d_q += diagonal * _tile(keys, TALL)
-        d_k += diagonal * _tile(queries, TALL)
-        cores, d_g, d_q, d_k = levels.walk(cores, work, d_a, keys, queries, None, d_g, d_q, d_k)
-        _send(queries, _per_norm(d_q, table.across(stage, factors.Q_NORM, TALL)) * scale, dq, chunk)
-
-        # e, through the first state and through dL.
-        if ERASE:
-            gate = erase if CHANNEL_B else table.buffer(stage, factors.BETA)
-            d_e = cores.product(levels.PRODUCT, flipped(state), flipped(d_r))
-            d_l = cores.product(levels.PAIRS, d_r, flipped(u))
-            cores, since = levels.factor(cores, work, decay.SINCE)
-            d_e = cores.load(d_e) * since * -table.across(stage, factors.K_NORM, TALL)
-            d_l = cores.load(d_l) * -table.down(stage, factors.K_NORM, SQUARE)
-            d_l *= table.across(stage, factors.K_NORM, SQUARE)
-            gl.thread_barrier()
-            values.fetch(buffers, sources, table, stage ^ 1, following, batch, arrived.index(0), HALVES)
-            cores, d_g = levels.spread(cores, work, d_g, d_e * _tile(keys, TALL) * levels.load_gate(gate, TALL))
-            cores, d_g, d_e, d_k = levels.walk(cores, work, d_l, keys, None, gate, d_g, d_e, d_k)
-            d_k += d_e * levels.load_gate(gate, TALL)
-            if CHANNEL_B:
-                _send(erase, d_e * _tile(keys, TALL), db, chunk)
-            else:
-                d_beta += gl.convert_layout(gl.sum(d_e * _tile(keys, TALL), 0), d_beta.type.layout)
-                values.store_per_token(db, chunk, HV, d_beta)
-
-        _send(keys, _per_norm(d_k, table.across(stage, factors.K_NORM, TALL)), dk, chunk)
-        values.store_tokens(dg, chunk, HV, flipped(cores.load(d_g)))
+        # The results leave through the buffers that this chunk is done with.
+        gl.thread_barrier()
+        flipped(queries).store(blocks.joined(for_q))
+        flipped(keys).store(blocks.joined(for_k))
+        if CHANNEL_B:
+            flipped(erase).store(blocks.joined(for_b))
+        transfers.publish()
+        transfers.send_tokens(queries, dq, token, count, head * K)
+        transfers.send_tokens(keys, dk, token, count, head * K)
+        if CHANNEL_B:
+            transfers.send_tokens(erase, db, token, count, head * K)
+        elif ERASE:
+            d_beta += gl.convert_layout(gl.sum(blocks.joined(for_b), 0), d_beta.type.layout)
+            values.store_per_token(db, chunk, HV, d_beta)
         stage ^= 1
 
     transfers.reclaim(0)

@@ -1,4 +1,4 @@
-"""Makes bfloat16 operands without the conversions of single numbers, which run at a fraction of the usual rate."""
+"""Converts to and from bfloat16 in pairs. The conversions of single numbers run at a fraction of the usual rate."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -14,6 +14,19 @@ sub.f32 second, $3, second;
 cvt.rn.bf16x2.f32 $1, second, first;
 mov.b32 $0, both;
 }""")
+
+_ROUNDED = gl.constexpr("cvt.rn.bf16x2.f32 $0, $2, $1;")
+_WIDENED = gl.constexpr("{ .reg .b32 both; mov.b32 both, $2; shl.b32 $0, both, 16; and.b32 $1, both, 0xffff0000; }")
+
+
+@gluon.jit
+def rounded(x):
+    return gl.inline_asm_elementwise(_ROUNDED, "=r,r,r", [x], gl.bfloat16, is_pure=True, pack=2)
+
+
+@gluon.jit
+def widened(x):
+    return gl.inline_asm_elementwise(_WIDENED, "=r,=r,r", [x], gl.float32, is_pure=True, pack=2)
 
 
 @gluon.jit

@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from gatedscan.native.kernels import transfers
+from gatedscan.native.kernels.rounding import widened
 from gatedscan.native.kernels.transfers import C, K
 from gatedscan.portable.kernels import tiles
 
@@ -86,9 +87,9 @@ def store_per_token(tensor, chunk, HV, x):
 @gluon.jit
 def through_writes(d_r, v, write, dv, chunk, HV):
     """Stores dv = w dR, and returns dw = v dR."""
-    d_r = d_r.load(v.type.layout).to(gl.float32)
+    d_r = widened(d_r.load(v.type.layout))
     store_tokens(dv, chunk, HV, d_r * write.to(gl.float32))
-    return d_r * v.to(gl.float32)
+    return d_r * widened(v)
 
 
 @gluon.jit
@@ -98,11 +99,11 @@ def fade_terms(state, d_state, lost, d_lost, place, HALVES: gl.constexpr):
     i, j = transfers.indices(_BAND, K, coalesced(K))
     terms = gl.zeros([_BAND, K], gl.float32, coalesced(K))
     for row in gl.static_range(0, V, _BAND):
-        before = state.slice(row, _BAND).load(coalesced(K)).to(gl.float32)
-        d_after = d_state.slice(row, _BAND).load(coalesced(K)).to(gl.float32)
+        before = widened(state.slice(row, _BAND).load(coalesced(K)))
+        d_after = widened(d_state.slice(row, _BAND).load(coalesced(K)))
         if HALVES == 2:
             start = ((2 * place + 1) * V + row).to(gl.int64) * K
-            before += gl.load(lost + start + (i * K + j)).to(gl.float32)
-            d_after += gl.load(d_lost + start + (i * K + j)).to(gl.float32)
+            before += widened(gl.load(lost + start + (i * K + j)))
+            d_after += widened(gl.load(d_lost + start + (i * K + j)))
         terms += before * d_after
     return terms
