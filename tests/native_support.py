@@ -26,9 +26,9 @@ def large(kernels):
     return [kernel for kernel in kernels if not kernel.name.endswith("matrices")]
 
 
-def with_native(emulated=True):
+def with_native(emulated=True, pytorch=True):
     """Adds to the ways in which a test that takes `device` runs: native on a GPU, and sm_100's PTX in the emulator."""
-    ways = ["pytorch", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
+    ways = [*["pytorch"] * pytorch, "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
     ways.append(pytest.param("native", marks=[pytest.mark.gpu, needs_gluon]))
     ways += [pytest.param("emulated", marks=[pytest.mark.full, needs_gluon])] if emulated else []
     return pytest.mark.parametrize("device", ways, indirect=True)

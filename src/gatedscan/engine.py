@@ -13,14 +13,14 @@ from gatedscan.call import Inputs, Settings, state_shape
 def run(x: Inputs, settings: Settings, recurrent: bool) -> tuple[Tensor, Tensor | None]:
     """The arguments have been checked. `recurrent` picks the token-by-token kernel for the forward pass."""
     if torch.compiler.is_compiling():
-        output, final, _ = _forward(*x, *settings, recurrent)
+        output, final, *_ = _forward(*x, *settings, recurrent)
     elif not _kernels_serve(x.q):
         dispatch.without_kernels(settings)
         output, final = chunked.forward(x, settings)  # Plain autograd serves more of PyTorch than an operator does.
     elif any(y is not None and unpack_dual(y).tangent is not None for y in x):
         raise NotImplementedError("gatedscan's kernels have no forward-mode derivative; use backward(), or the CPU")
     else:
-        output, final, _ = _forward(*x, *settings, recurrent)
+        output, final, *_ = _forward(*x, *settings, recurrent)
     return output, final if settings.final_state else None
 
 
@@ -44,8 +44,8 @@ def _forward(
     final_state: bool,
     backend: str,
     recurrent: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, the final state, and what the backward pass keeps. Those that are absent are empty."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The output, the final state, and the two that the backward pass keeps. Those that are absent are empty."""
     x, settings = Inputs(q, k, v, g, b, w, state), Settings(cu_seqlens, scale, l2norm, v_first, final_state, backend)
     final: Tensor | None
     kept = None
@@ -57,14 +57,11 @@ def _forward(
 
         dispatch.check(x, settings)
         if recurrent:
-            output, final, kept = portable.decode(x, settings)
+            output, final = portable.decode(x, settings)
         else:
             output, final, kept = portable.forward(x, settings, dispatch.forward_stages(x, settings))
-    return (
-        output,
-        final if final_state and final is not None else _no_state(v),
-        q.new_empty(0) if kept is None else kept,
-    )
+    pairs, starts = kept or (q.new_empty(0), _no_state(v))
+    return output, final if final_state and final is not None else _no_state(v), pairs, starts
 
 
 def _no_state(v: Tensor) -> Tensor:
@@ -72,15 +69,18 @@ def _no_state(v: Tensor) -> Tensor:
 
 
 @_forward.register_fake
-def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     x, settings, recurrent = _unpack(arguments)
-    kept: tuple[int, ...] = (0,)
+    pairs, starts = x.q.new_empty(0), _no_state(x.v)
     if _kernels_serve(x.q) and not recurrent:
-        from gatedscan.portable.plan import matrices_shape
+        from gatedscan.portable import plan
 
-        kept = matrices_shape(x, settings)
+        pairs, starts = (
+            pairs.new_empty(plan.matrices_shape(x, settings)),
+            starts.new_empty(plan.starts_shape(x, settings)),
+        )
     final = _no_state(x.v).new_empty(state_shape(x, settings) if settings.final_state else 0)
-    return x.v.new_empty(x.v.shape), final, x.q.new_empty(kept)
+    return x.v.new_empty(x.v.shape), final, pairs, starts
 
 
 @torch.library.custom_op("gatedscan::backward", mutates_args=())
@@ -97,7 +97,8 @@ def _backward(
     l2norm: bool,
     v_first: bool,
     backend: str,
-    kept: Tensor | None,
+    pairs: Tensor | None,
+    starts: Tensor | None,
     d_output: Tensor,
     d_final: Tensor | None,
 ) -> list[Tensor]:
@@ -107,6 +108,7 @@ def _backward(
         return chunked.backward(x, settings, d_output, d_final)
     from gatedscan import portable
 
+    kept = None if pairs is None or starts is None else portable.Kept(pairs, starts)
     return portable.backward(x, settings, kept, d_output, d_final, dispatch.stages(x, settings, d_final))
 
 
@@ -120,21 +122,21 @@ def _unpack(arguments: tuple[Any, ...]) -> tuple[Inputs, Settings, bool]:
     return Inputs(*arguments[:count]), Settings(*arguments[count:-1]), arguments[-1]
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     x, settings, recurrent = _unpack(inputs)
-    ctx.save_for_backward(*x, settings.cu_seqlens, None if recurrent else output[2])
+    ctx.save_for_backward(*x, settings.cu_seqlens, *((None, None) if recurrent else output[2:]))
     ctx.settings = settings._replace(cu_seqlens=None)
-    ctx.mark_non_differentiable(output[2])
+    ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, d_output: Tensor | None, d_final: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    *tensors, cu_seqlens, kept = ctx.saved_tensors
+def _differentiate(ctx: Any, d_output: Tensor | None, d_final: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    *tensors, cu_seqlens, pairs, starts = ctx.saved_tensors
     x, settings = Inputs(*tensors), ctx.settings
     d_output = torch.zeros_like(x.v) if d_output is None else d_output
     d_final = d_final if settings.final_state else None
     options = (settings.scale, settings.l2norm, settings.v_first, settings.backend)
-    found = iter(_backward(*x, cu_seqlens, *options, kept, d_output, d_final))
+    found = iter(_backward(*x, cu_seqlens, *options, pairs, starts, d_output, d_final))
     return *(None if y is None else next(found) for y in x), *[None] * (len(Settings._fields) + 1)
 
 

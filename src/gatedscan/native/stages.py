@@ -20,6 +20,8 @@ _SMALL = {"num_warps": 4, "num_stages": 1}
 
 
 class Stages(portable.Stages):
+    works_in_place = True
+
     def __init__(self, scan_block: int) -> None:
         self.scan_block = scan_block
 
@@ -52,7 +54,7 @@ class Stages(portable.Stages):
 
     def gradients(self, launch: Launcher, **tensors: Any) -> None:
         x, named = launch.x, launch.named
-        keys, values, places = named["K"], named["V"], launch.matrices_shape[0] * named["HV"]
+        keys, values, places = named["K"], named["V"], tensors["states"].shape[:2].numel()
         tensors.update(
             q=descriptors.tokens(named["q"], keys, named["q_stride"]),
             k=descriptors.tokens(named["k"], keys, named["k_stride"]),

@@ -3,10 +3,12 @@
     forward     factors, matrices, scan
     backward    factors, scan (for the states), reverse_scan, gradients or channel_gradients, to_key_heads
 
-Only the matrices are kept between the two. No two programs write one element, so there are no atomics.
+No two programs write one element, so there are no atomics. A large call takes its sequences in parts, which changes no
+bit of any result.
 """
 
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,8 +19,15 @@ from gatedscan.portable.kernels import channel_gradients, decay, factors, gradie
 from gatedscan.portable.launch import Launcher, dense
 
 
+class Kept(NamedTuple):
+    pairs: Tensor  # the chunks' matrices
+    starts: Tensor  # see `plan.starts_shape`
+
+
 class Stages:
     """The stages that another back end may replace."""
+
+    works_in_place = False  # whether `gradients` may write dq over U, and dv over dR
 
     def prepare(self, launch: Launcher, pairs: Tensor | None) -> None:
         """Fills in the factors, and the chunks' matrices if there is room for them."""
@@ -40,55 +49,88 @@ class Stages:
         launch.over_chunks(kernel, **tensors)
 
 
-def forward(x: Inputs, settings: Settings, stages: Stages) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The output, the final state if it is wanted, and the chunks' matrices."""
+def forward(x: Inputs, settings: Settings, stages: Stages) -> tuple[Tensor, Tensor | None, Kept]:
+    """The output, the final state if it is wanted, and what the backward pass can use."""
     launch = Launcher(x, settings)
     pairs = _prepare(launch, stages, None)
     output, final = _results(launch)
-    launch.over_states(scans.scan, pairs=pairs, output=output, final=final, states=None, U=None)
-    return output, final, pairs
+    starts = x.v.new_empty(plan.starts_shape(x, settings), dtype=torch.float32)
+    arguments = {"pairs": pairs, "output": output, "states": None, "U": None, "bits": _bits(starts)}
+    for part, (before, after) in enumerate(pairwise(_relay(launch.named["initial"], starts, final))):
+        launch.over_states(scans.scan, part=part, initial=before, final=after, **arguments)
+    return output, final, Kept(pairs, starts)
 
 
-def decode(x: Inputs, settings: Settings) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The same a token at a time, which makes no matrices."""
+def decode(x: Inputs, settings: Settings) -> tuple[Tensor, Tensor | None]:
+    """The same a token at a time, which keeps nothing."""
     launch = Launcher(x, settings)
     output, final = _results(launch)
     launch.over_states(recurrent.recurrent, plan.recurrent_config(x), output=output, final=final)
-    return output, final, None
+    return output, final
 
 
 def backward(
-    x: Inputs, settings: Settings, pairs: Tensor | None, d_output: Tensor, d_final: Tensor | None, stages: Stages
+    x: Inputs, settings: Settings, kept: Kept | None, d_output: Tensor, d_final: Tensor | None, stages: Stages
 ) -> list[Tensor]:
     """A gradient for each input that is given, in their order."""
     launch = Launcher(x, settings)
-    named, erase = launch.named, x.b is not None
-    named.update(pairs=_prepare(launch, stages, pairs), d_output=d_output.contiguous())
+    pairs, starts = kept or (None, x.v.new_empty(0, dtype=torch.float32))
+    launch.named.update(pairs=_prepare(launch, stages, pairs), d_output=d_output.contiguous())
+    d_initial = None if x.state is None else (starts if len(starts) else x.state).new_empty(x.state.shape)
+    found = _through_parts(launch, stages, starts, _relay(dense(d_final), torch.empty_like(starts), d_initial))
+    for name in "qk":
+        found[f"d{name}"] = _to_key_heads(launch, name, found[f"d{name}"])
+    by_token = [found[f"d{name}"] for name in "qkvgbw" if f"d{name}" in found]
+    return by_token if d_initial is None or x.state is None else [*by_token, d_initial.to(x.state.dtype)]
 
-    states, d_states = (launch.per_chunk(named["HALVES"], named["V"], named["K"]) for _ in range(2))
-    u = x.v.new_empty(x.v.shape) if erase else None
-    dv = launch.per_token(x.v.shape, x.v.dtype)
-    d_r = x.v.new_empty(x.v.shape) if erase else dv
-    d_initial = None if x.state is None else x.state.new_empty(x.state.shape)
-    # Few sequences leave most of the GPU idle in either scan.
-    with launch.meanwhile(scans.scan, output=None, final=None, states=states, U=u):
-        stages.reverse_scan(launch, d_final=dense(d_final), d_initial=d_initial, d_states=d_states, dR=d_r)
-    named.update(Q=None, E=None, Kd=None)  # Their memory serves the gradients.
 
-    dq, dk = (launch.per_token((*x.v.shape[:3], named["K"]), x.q.dtype) for _ in range(2))
-    dg, db, dw = (None if gate is None else launch.per_token(gate.shape, gate.dtype) for gate in (x.g, x.b, x.w))
-    stages.gradients(
-        launch,
-        states=states,
-        d_states=d_states,
-        U=u if erase else named["v"],
-        U_stride=named["HV"] * named["V"] if erase else named["v_stride"],
-        dR=d_r if erase else None,
-        **{"dq": dq, "dk": dk, "dv": dv, "dg": dg, "db": db, "dw": dw},
-    )
-    del states, d_states, u, d_r
-    found = (_to_key_heads(launch, "q", dq), _to_key_heads(launch, "k", dk), dv, dg, db, dw, d_initial)
-    return [gradient for gradient in found if gradient is not None]
+def _through_parts(launch: Launcher, stages: Stages, starts: Tensor, d_ends: list[Tensor | None]) -> dict[str, Tensor]:
+    """The gradients by token. `d_ends` has the state's gradients at the parts' ends, from the last to the first."""
+    x, named, bits = launch.x, launch.named, _bits(starts)
+    by_key, erase, unit = (*x.v.shape[:3], named["K"]), x.b is not None, named["unit"]
+    shape = plan.slots(x, launch.settings, named["C"] << bits), named["HV"], named["HALVES"], named["V"], named["K"]
+    states, d_states = x.q.new_empty(shape), x.q.new_empty(shape)
+    found = {"dv": launch.per_token(x.v.shape, x.v.dtype)}
+    u, d_r = None, x.v.new_empty(x.v.shape) if erase and not stages.works_in_place else found["dv"]
+    if erase and stages.works_in_place and by_key == x.v.shape:
+        u = found["dq"] = launch.per_token(by_key, x.q.dtype)
+    elif erase:
+        u = x.v.new_empty(x.v.shape)
+    shapes = {"dq": (by_key, x.q.dtype), "dk": (by_key, x.q.dtype)}
+    shapes |= {f"d{name}": (gate.shape, gate.dtype) for name, gate in zip("gbw", x[3:]) if gate is not None}
+
+    last = (1 << bits) - 1
+    for part, (d_after, d_before) in zip(range(last, -1, -1), pairwise(d_ends), strict=True):
+        named.update(part=part, bits=bits, initial=starts[part] if bits else named["initial"])
+        named.update(final_unit=unit if part == last else 1.0, initial_unit=1.0 if part else unit)
+        # Few sequences leave most of the GPU idle in either scan.
+        with launch.meanwhile(scans.scan, output=None, final=None, states=states, U=u):
+            stages.reverse_scan(launch, d_final=d_after, d_initial=d_before, d_states=d_states, dR=d_r)
+        if not part:
+            named.update(Q=None, E=None, Kd=None)  # Their memory serves the gradients.
+        found |= {name: launch.per_token(*kind) for name, kind in shapes.items() if name not in found}
+        stages.gradients(
+            launch,
+            states=states,
+            d_states=d_states,
+            U=u if erase else named["v"],
+            U_stride=named["HV"] * named["V"] if erase else named["v_stride"],
+            dR=d_r if erase else None,
+            **dict.fromkeys(("dg", "db", "dw")) | found,
+        )
+    return found
+
+
+def _bits(starts: Tensor) -> int:
+    return max(len(starts).bit_length() - 1, 0)
+
+
+def _relay(first: Tensor | None, room: Tensor, last: Tensor | None) -> list[Tensor | None]:
+    """What a scan reads before each part, and writes after the last. They are alike, so one build serves every part."""
+    if not len(room):
+        return [first, last]
+    entry = room[0].zero_() if first is None else room[0].copy_(first)
+    return [*room, torch.empty_like(entry) if last is None else last]
 
 
 def _results(launch: Launcher) -> tuple[Tensor, Tensor | None]:

@@ -98,7 +98,8 @@ class Launcher:
             own.wait_stream(other)
 
     def over_chunks(self, kernel: Any, **arguments: Any) -> None:
-        slots, heads = self.matrices_shape[:2]
+        """Over those of one part, if it is given their states."""
+        slots, heads = arguments["states"].shape[:2] if "states" in arguments else self.matrices_shape[:2]
         self.run(kernel, slots * heads, plan.chunk_config(kernel.__name__, self.x), **arguments)
 
     def over_states(self, kernel: Any, config: plan.Config | None = None, **arguments: Any) -> None:

@@ -15,6 +15,8 @@ _SMALLEST = 16  # of a side of tl.dot
 # build a wgmma descriptor from a register that it never wrote. So none mixes them, and the tests read the machine code.
 _WGMMA_WIDTH = 64
 _WIDE_MEMORY = 160 << 10
+_WORTH_PARTS = 2**27  # elements of all the chunks' states. Below it, launching the parts would take as long as they do.
+_CHUNKS_FOR_PARTS = 32  # in the mean sequence. With fewer, the states between the parts would take much of the saving.
 
 
 class Gpu(NamedTuple):
@@ -50,12 +52,27 @@ def chunk_size(x: Inputs) -> int:
 
 def matrices_shape(x: Inputs, settings: Settings) -> tuple[int, int, int, int, int]:
     """[slots, HV, planes, C, C]. The planes are A and, in a delta rule, T or its two halves."""
-    size, (batch, length, heads, _) = chunk_size(x), x.v.shape
+    size, planes = chunk_size(x), 1 if x.b is None else 2 if x.q.dtype == torch.float32 else 3
+    return slots(x, settings, size), x.v.shape[2], planes, size, size
+
+
+def slots(x: Inputs, settings: Settings, size: int) -> int:
+    batch, length = x.v.shape[:2]
     if settings.cu_seqlens is None:
-        slots = batch * ((length + size - 1) // size)
-    else:
-        slots = length // size + state_shape(x, settings)[0]
-    return slots, heads, 1 if x.b is None else 2 if x.q.dtype == torch.float32 else 3, size, size
+        return batch * ((length + size - 1) // size)
+    return length // size + state_shape(x, settings)[0]
+
+
+def starts_shape(x: Inputs, settings: Settings) -> tuple[int, ...]:
+    """Of the first states of each sequence's parts, which the backward pass takes one at a time to hold fewer states.
+
+    There are none if it takes them whole. A delta rule with a decay for each channel does: in parts, its factors and
+    its gradients would be needed at once, and they are larger than the saving.
+    """
+    sequences, heads, rows, columns = shape = state_shape(x, settings)
+    chunks = slots(x, settings, chunk_size(x))
+    large = chunks * heads * rows * columns >= _WORTH_PARTS and chunks >= _CHUNKS_FOR_PARTS * sequences
+    return 2 * state_halves(x) if large and not (x.decays_by_channel and x.b is not None) else 0, *shape
 
 
 def state_halves(x: Inputs) -> int:

@@ -60,8 +60,8 @@ def _small(case: Case) -> Call:
 
 
 def _backward(call: Call, way: portable.Stages) -> Callable[[], list[Tensor]]:
-    pairs = portable.forward(call.x, call.settings, way)[2]
-    return lambda: portable.backward(call.x, call.settings, pairs, call.d_output, call.d_final, way)
+    kept = portable.forward(call.x, call.settings, way)[2]
+    return lambda: portable.backward(call.x, call.settings, kept, call.d_output, call.d_final, way)
 
 
 def _twice(backward: Callable[[], list[Tensor]]) -> tuple[list[Tensor], bool]:

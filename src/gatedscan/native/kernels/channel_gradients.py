@@ -39,10 +39,10 @@ def _store_block(dg, chunk, HV, x, BLOCK: gl.constexpr):
     gl.store(dg + (t * (HV * K) + channel), x.to(dg.dtype.element_ty), mask=t < count)
 
 
-@gluon.jit(do_not_specialize=["places", "T", "N", "HV", "group"])
+@gluon.jit(do_not_specialize=["places", "T", "N", "HV", "group", "part", "bits"])
 def native_channel_gradients(
     q, k, v, g, b, w, U, dR, d_output, states, d_states, lost, d_lost, table, fade, dq, dk, dv, dg, db, dw, offsets,
-    v_stride, scale, places, T, N, HV, group,
+    v_stride, scale, places, T, N, HV, group, part, bits,
     V: gl.constexpr, ROWS: gl.constexpr, HALVES: gl.constexpr, CHANNEL_B: gl.constexpr, ERASE: gl.constexpr,
     BLACKWELL: gl.constexpr,
 ):  # fmt: skip
@@ -65,7 +65,7 @@ def native_channel_gradients(
     arrived = transfers.barriers(2)
 
     sources = (d_output, U, dR, states, d_states)
-    batch = (places, offsets, T, N, HV)
+    batch = (places, offsets, T, N, HV, part, bits)
     values.fetch(buffers, sources, table, 0, gl.program_id(0), batch, arrived.index(0), HALVES)
     stage = gl.to_tensor(0)
     for turn in tl.range(gl.program_id(0), places, gl.num_programs(0), disable_licm=True):
@@ -102,7 +102,7 @@ def native_channel_gradients(
         elif ERASE:
             write = table.down(stage, factors.BETA, values.coalesced(V))
             d_beta = gl.sum(values.through_writes(d_r, written, write, dv, chunk, HV), 1)
-        d_fade = gl.sum(values.fade_terms(state, d_state, lost, d_lost, place, HALVES), 0)
+        d_fade = gl.sum(values.fade_terms(state, d_state, lost, d_lost, turn, HALVES), 0)
         d_fade = (gl.convert_layout(d_fade, whole.type.layout) * whole)[:, None]
 
         cores = cores.wait()

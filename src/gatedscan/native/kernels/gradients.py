@@ -32,9 +32,9 @@ _SQUARES = gl.constexpr(6)
 
 
 @gluon.jit
-def _fetch_keys(queries, keys, q, k, place, batch, group, arrived):
-    wanted = place < batch[0]
-    _, head, token, count = values.locate(place, batch)
+def _fetch_keys(queries, keys, q, k, turn, batch, group, arrived):
+    wanted = turn < batch[0]
+    _, head, token, count = values.locate(turn, batch)
     mbarrier.expect(arrived, 4 * C * K, wanted)
     transfers.fetch_tokens(queries, q, token, count, head // group * K, arrived, wanted)
     transfers.fetch_tokens(keys, k, token, count, head // group * K, arrived, wanted)
@@ -52,10 +52,10 @@ def _row_sums(x, layout: gl.constexpr):
     return gl.convert_layout(gl.sum(x, 1), gl.SliceLayout(1, layout))
 
 
-@gluon.jit(do_not_specialize=["places", "T", "N", "HV", "group"])
+@gluon.jit(do_not_specialize=["places", "T", "N", "HV", "group", "part", "bits"])
 def native_gradients(
     q, k, v, U, dR, d_output, states, d_states, lost, d_lost, table, fade, dq, dk, dv, dg, db, offsets,
-    v_stride, scale, places, T, N, HV, group,
+    v_stride, scale, places, T, N, HV, group, part, bits,
     V: gl.constexpr, ROWS: gl.constexpr, HALVES: gl.constexpr, ERASE: gl.constexpr, BLACKWELL: gl.constexpr,
 ):  # fmt: skip
     cores = tensor_cores(BLACKWELL)
@@ -77,7 +77,7 @@ def native_gradients(
     arrived = transfers.barriers(2)
 
     sources = (d_output, U, dR, states, d_states)
-    batch = (places, offsets, T, N, HV)
+    batch = (places, offsets, T, N, HV, part, bits)
     values.fetch(buffers, sources, table, 0, gl.program_id(0), batch, arrived.index(0), HALVES)
     _fetch_keys(queries, keys, q, k, gl.program_id(0), batch, group, arrived.index(1))
     stage = gl.to_tensor(0)
@@ -98,7 +98,7 @@ def native_gradients(
         d_q = cores.product(_D_Q, d_out, state)
         d_k = cores.product(_D_K, u, d_state)
         if DECAYS:
-            d_whole = gl.sum(gl.sum(values.fade_terms(state, d_state, lost, d_lost, place, HALVES), 1), 0)
+            d_whole = gl.sum(gl.sum(values.fade_terms(state, d_state, lost, d_lost, turn, HALVES), 1), 0)
             d_whole *= gl.load(fade + place * K)
         cores = cores.wait()
         d_q, d_k = cores.load(d_q), cores.load(d_k)

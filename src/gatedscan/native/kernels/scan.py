@@ -72,9 +72,10 @@ def _times_inverse(cores, x, high, low):
     return cores, cores.load(total)
 
 
-@gluon.jit(do_not_specialize=["T", "HV", "scan_group"])
+@gluon.jit(do_not_specialize=["T", "HV", "scan_group", "part", "bits"])
 def native_reverse_scan(
-    Q, E, Kd, table, fade, pairs, d_output, d_final, d_initial, d_states, dR, offsets, unit, T, HV, scan_group,
+    Q, E, Kd, table, fade, pairs, d_output, d_final, d_initial, d_states, dR, offsets,
+    unit, final_unit, initial_unit, T, HV, scan_group, part, bits,
     V: gl.constexpr, BV: gl.constexpr, ROWS: gl.constexpr, PLANES: gl.constexpr, HALVES: gl.constexpr,
     CHANNEL_G: gl.constexpr, CHANNEL_B: gl.constexpr, ERASE: gl.constexpr, V_FIRST: gl.constexpr,
     BLACKWELL: gl.constexpr,
@@ -84,7 +85,7 @@ def native_reverse_scan(
     BY_KEY: gl.constexpr = cores.layout(BV, K)
     BY_TOKEN: gl.constexpr = cores.layout(BV, C)
     index, n, head, column = value_block(HV, V, BV)
-    start, length, first = tiles.sequence(n, offsets, T, C)
+    start, length, first, shelf = tiles.sequence_part(n, offsets, T, part, bits, C)
     steps = gl.cdiv(length, C)
 
     queries = transfers.room([2, C, K])
@@ -105,7 +106,7 @@ def native_reverse_scan(
     if d_final is None:
         d_state = gl.zeros([BV, K], gl.float32, BY_KEY)
     else:
-        d_state = gl.load(_state_pointers(d_final, index, column, V, BV, V_FIRST, BY_KEY)).to(gl.float32) / unit
+        d_state = gl.load(_state_pointers(d_final, index, column, V, BV, V_FIRST, BY_KEY)).to(gl.float32) / final_unit
 
     for done in range(steps):
         step = steps - 1 - done
@@ -117,7 +118,7 @@ def native_reverse_scan(
             rounded.index(half).store(parts[half])
         transfers.publish()
         for half in gl.static_range(HALVES):
-            row = (((first + step) * HV + head) * HALVES + half) * V + column
+            row = (((shelf + step) * HV + head) * HALVES + half) * V + column
             transfers.send_matrix(rounded.index(half), d_states, row)
 
         mbarrier.wait(arrived.index(stage), done >> 1 & 1)
@@ -159,4 +160,4 @@ def native_reverse_scan(
     transfers.hold((rounded, outgoing))
     if d_initial is not None:
         pointers = _state_pointers(d_initial, index, column, V, BV, V_FIRST, BY_KEY)
-        gl.store(pointers, (d_state * unit).to(d_initial.dtype.element_ty))
+        gl.store(pointers, (d_state * initial_unit).to(d_initial.dtype.element_ty))

@@ -1,7 +1,8 @@
 """What both chunk stages do on the side of the value channels: fetch a chunk's tiles, and the plain sums.
 
 The chunk stages are persistent: a program takes every so-manyth chunk, and fetches the next one's tiles as soon as it
-has used this one's. An idle slot counts as a chunk of no tokens, whose stores are all left out.
+has used this one's. Its turn is the index of its states. An idle one counts as a chunk of no tokens, whose stores are
+all left out. U and dR are whole in shared memory before anything is stored, so dq and dv may take their place.
 """
 
 from triton.experimental import gluon
@@ -23,10 +24,10 @@ def coalesced(width):
 
 
 @gluon.jit
-def locate(place, batch):
+def locate(turn, batch):
     """A chunk's place, head, first token and count of tokens. Past the last chunk, the last one's."""
-    places, offsets, T, N, HV = batch
-    place, head, token, count = tiles.chunk_at(gl.minimum(place, places - 1), offsets, T, N, HV, C)
+    places, offsets, T, N, HV, part, bits = batch
+    place, head, token, count = tiles.chunk_at(gl.minimum(turn, places - 1), offsets, T, N, HV, part, bits, C)
     return place.to(gl.int32), head, gl.where(count > 0, token, 0).to(gl.int32), count
 
 
@@ -47,20 +48,20 @@ def room(V: gl.constexpr, ERASE: gl.constexpr):
 
 
 @gluon.jit
-def fetch(buffers, sources, table, stage, place, batch, arrived, HALVES: gl.constexpr):
-    """Starts to load the chunk in this place, if there is one."""
+def fetch(buffers, sources, table, stage, turn, batch, arrived, HALVES: gl.constexpr):
+    """Starts to load the chunk whose turn this is, if there is one."""
     d_out, u, d_r, state, d_state = buffers
     d_output, U, dR, states, d_states = sources
-    wanted = place < batch[0]
-    place, head, token, count = locate(place, batch)
+    wanted = turn < batch[0]
+    place, head, token, count = locate(turn, batch)
     V: gl.constexpr = u.shape[1]
     mbarrier.expect(arrived, 2 * V * ((2 if dR is None else 3) * C + 2 * K) + table.bytes, wanted)
     transfers.fetch_tokens(d_out, d_output, token, count, head * V, arrived, wanted)
     transfers.fetch_tokens(u, U, token, count, head * V, arrived, wanted)
     if dR is not None:
         transfers.fetch_tokens(d_r, dR, token, count, head * V, arrived, wanted)
-    transfers.fetch_matrix(state, states, place * (HALVES * V), arrived, wanted)
-    transfers.fetch_matrix(d_state, d_states, place * (HALVES * V), arrived, wanted)
+    transfers.fetch_matrix(state, states, turn * (HALVES * V), arrived, wanted)
+    transfers.fetch_matrix(d_state, d_states, turn * (HALVES * V), arrived, wanted)
     table.fetch(stage, place, arrived, wanted)
 
 
@@ -93,7 +94,7 @@ def through_writes(d_r, v, write, dv, chunk, HV):
 
 
 @gluon.jit
-def fade_terms(state, d_state, lost, d_lost, place, HALVES: gl.constexpr):
+def fade_terms(state, d_state, lost, d_lost, turn, HALVES: gl.constexpr):
     """[_BAND, K], whose sum down the rows is that of S dS over the values. `lost` holds the states' second halves."""
     V: gl.constexpr = state.shape[0]
     i, j = transfers.indices(_BAND, K, coalesced(K))
@@ -102,7 +103,7 @@ def fade_terms(state, d_state, lost, d_lost, place, HALVES: gl.constexpr):
         before = widened(state.slice(row, _BAND).load(coalesced(K)))
         d_after = widened(d_state.slice(row, _BAND).load(coalesced(K)))
         if HALVES == 2:
-            start = ((2 * place + 1) * V + row).to(gl.int64) * K
+            start = ((2 * turn + 1) * V + row).to(gl.int64) * K
             before += widened(gl.load(lost + start + (i * K + j)))
             d_after += widened(gl.load(d_lost + start + (i * K + j)))
         terms += before * d_after

@@ -17,14 +17,15 @@ from gatedscan.portable.kernels.matrices import dot_products
 from gatedscan.portable.kernels.products import dot, masked_sum
 
 
-@triton.jit(do_not_specialize=["T", "N", "HV", "group"])
+@triton.jit(do_not_specialize=["T", "N", "HV", "group", "part", "bits"])
 def gradients(
     q, k, v, U, dR, d_output, states, d_states, table, fade, dq, dk, dv, dg, db, offsets,
-    q_stride, k_stride, v_stride, U_stride, scale, T, N, HV, group,
+    q_stride, k_stride, v_stride, U_stride, scale, T, N, HV, group, part, bits,
     K: tl.constexpr, V: tl.constexpr, C: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
     HALVES: tl.constexpr, ERASE: tl.constexpr,
 ):  # fmt: skip
-    place, head, token, count = tiles.chunk(offsets, T, N, HV, C)
+    index = tl.program_id(0).to(tl.int64)
+    place, head, token, count = tiles.chunk_at(tl.program_id(0), offsets, T, N, HV, part, bits, C)
     if count <= 0:
         return
     dtype: tl.constexpr = q.dtype.element_ty
@@ -34,8 +35,8 @@ def gradients(
     k += token * k_stride + head // group * K
     U += token * U_stride + head * V
     d_output += here * V
-    states += place * (HALVES * V * K)
-    d_states += place * (HALVES * V * K)
+    states += index * (HALVES * V * K)
+    d_states += index * (HALVES * V * K)
     i = tl.arange(0, C)[:, None]
     j = tl.arange(0, C)[None, :]
     q_norm = factors.row(table, place, factors.Q_NORM, C)

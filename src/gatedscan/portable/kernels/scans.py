@@ -10,7 +10,7 @@ memory. The state is a [BV, BK] float32 accumulator, with all of K in BK; shared
 Unless channels decay apart, Q, E and Kd are q and k, and their multipliers are applied to the other operand.
 
 The scale is `unit` times a power of two, and Q holds only the power, so that scaling rounds no operand. The reverse
-pass therefore accumulates dS / unit.
+pass therefore accumulates dS / unit, and hands it from one part of a sequence to the next in that form.
 """
 
 import triton
@@ -30,28 +30,28 @@ def value_block(HV, V: tl.constexpr, BV: tl.constexpr):
 
 
 @triton.jit
-def _store_rounded(states, place, column, state, K: tl.constexpr, V: tl.constexpr, HALVES: tl.constexpr, dtype):
+def _store_rounded(states, index, column, state, K: tl.constexpr, V: tl.constexpr, HALVES: tl.constexpr, dtype):
     """The state in the inputs' dtype. Given `states`, it is stored; with two HALVES, so is what rounding lost."""
     high, low = halves(state, dtype)
     if states is not None:
-        states += place * (HALVES * V * K) + column * K
+        states += index * (HALVES * V * K) + column * K
         tiles.store(states, K, V - column, 0, K, high)
         if HALVES == 2:
             tiles.store(states + V * K, K, V - column, 0, K, low)
     return high
 
 
-@triton.jit(do_not_specialize=["T", "HV", "scan_group"])
+@triton.jit(do_not_specialize=["T", "HV", "scan_group", "part", "bits"])
 def scan(
     Q, E, Kd, v, w, table, fade, pairs, initial, final, output, states, U, offsets,
-    Q_stride, Kd_stride, v_stride, unit, T, HV, scan_group,
+    Q_stride, Kd_stride, v_stride, unit, T, HV, scan_group, part, bits,
     K: tl.constexpr, V: tl.constexpr, C: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, PLANES: tl.constexpr,
     HALVES: tl.constexpr, CHANNEL_G: tl.constexpr, ERASE: tl.constexpr, V_FIRST: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Writes whichever it is given: the output and final state, or each chunk's first state and U, for the backward."""
     dtype: tl.constexpr = v.dtype.element_ty
     index, n, head, column = value_block(HV, V, BV)
-    start, length, first = tiles.sequence(n, offsets, T, C)
+    start, length, first, shelf = tiles.sequence_part(n, offsets, T, part, bits, C)
     key_head = head // scan_group * K
     state = tiles.load_state(initial, index, column, K, V, BK, BV, V_FIRST)
     for step in tl.range(0, tl.cdiv(length, C), num_stages=STAGES):
@@ -59,7 +59,7 @@ def scan(
         count = length - step * C
         place = (first + step) * HV + head
         here = (token * HV + head) * V
-        rounded = _store_rounded(states, place, column, state, K, V, HALVES, dtype)
+        rounded = _store_rounded(states, (shelf + step) * HV + head, column, state, K, V, HALVES, dtype)
         keys = tiles.load(Kd + token * Kd_stride + key_head, Kd_stride, count, 0, K, C, BK)
         u = tl.trans(tiles.load(v + token * v_stride + head * V, v_stride, count, column, V, C, BV))
 
@@ -108,10 +108,10 @@ def scan(
     tiles.store_state(final, index, column, K, V, V_FIRST, state)
 
 
-@triton.jit(do_not_specialize=["T", "HV", "scan_group"])
+@triton.jit(do_not_specialize=["T", "HV", "scan_group", "part", "bits"])
 def reverse_scan(
     Q, E, Kd, table, fade, pairs, d_output, d_final, d_initial, d_states, dR, offsets,
-    Q_stride, Kd_stride, unit, T, HV, scan_group,
+    Q_stride, Kd_stride, unit, final_unit, initial_unit, T, HV, scan_group, part, bits,
     K: tl.constexpr, V: tl.constexpr, C: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, PLANES: tl.constexpr,
     HALVES: tl.constexpr, CHANNEL_G: tl.constexpr, CHANNEL_B: tl.constexpr, ERASE: tl.constexpr,
     V_FIRST: tl.constexpr, STAGES: tl.constexpr,
@@ -119,17 +119,17 @@ def reverse_scan(
     """Writes dR, which is dv where nothing is erased, and the gradient of each chunk's last state."""
     dtype: tl.constexpr = d_output.dtype.element_ty
     index, n, head, column = value_block(HV, V, BV)
-    start, length, first = tiles.sequence(n, offsets, T, C)
+    start, length, first, shelf = tiles.sequence_part(n, offsets, T, part, bits, C)
     key_head = head // scan_group * K
     steps = tl.cdiv(length, C)
-    d_state = tiles.load_state(d_final, index, column, K, V, BK, BV, V_FIRST) / unit
+    d_state = tiles.load_state(d_final, index, column, K, V, BK, BV, V_FIRST) / final_unit
     for done in tl.range(0, steps, num_stages=STAGES):
         step = steps - 1 - done
         token = start + step * C
         count = length - step * C
         place = (first + step) * HV + head
         here = (token * HV + head) * V
-        rounded = _store_rounded(d_states, place, column, d_state * unit, K, V, HALVES, dtype)
+        rounded = _store_rounded(d_states, (shelf + step) * HV + head, column, d_state * unit, K, V, HALVES, dtype)
         keys = tiles.load(Kd + token * Kd_stride + key_head, Kd_stride, count, 0, K, C, BK)
         queries = tiles.load(Q + token * Q_stride + key_head, Q_stride, count, 0, K, C, BK)
         d_out = tl.trans(tiles.load(d_output + here, HV * V, count, column, V, C, BV))
@@ -155,4 +155,4 @@ def reverse_scan(
             else:
                 d_r *= factors.row(table, place, factors.TO_E, C)[None, :]
             d_state = dot((d_r * (-1 / unit)).to(dtype), keys, d_state)
-    tiles.store_state(d_initial, index, column, K, V, V_FIRST, d_state * unit)
+    tiles.store_state(d_initial, index, column, K, V, V_FIRST, d_state * initial_unit)

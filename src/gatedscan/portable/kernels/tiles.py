@@ -4,6 +4,9 @@ Tensors are [tokens, heads, channels], with the batch folded into the tokens. Ev
 tables that the kernels pass on. A packed sequence n that starts at token s takes slots from s // C + n. That leaves a
 few slots idle, and needs no sum over the lengths, so the host never reads them.
 
+A launch may take only one of 2^bits equal parts of each sequence. The states are then held for that part alone, on
+shelves, which are numbered as the slots of chunks 2^bits times as long would be.
+
 A chunk's address is 64-bit; offsets within it are 32-bit.
 """
 
@@ -27,28 +30,44 @@ def sequence(n, offsets, T, C: tl.constexpr):
 
 
 @triton.jit
-def chunk(offsets, T, N, HV, C: tl.constexpr):
-    """This program's place in the tables, head, first token and count of tokens, which is 0 or less if it is idle."""
-    return chunk_at(tl.program_id(0), offsets, T, N, HV, C)
+def _spans(length, bits, C: tl.constexpr):
+    return (tl.cdiv(length, C) + ((1 << bits) - 1)) >> bits
 
 
 @triton.jit
-def chunk_at(place, offsets, T, N, HV, C: tl.constexpr):
-    slot = place // HV
+def sequence_part(n, offsets, T, part, bits, C: tl.constexpr):
+    """The same for one part of it, and that part's first shelf."""
+    start, length, slot = sequence(n, offsets, T, C)
+    steps = _spans(length, bits, C)
+    shelf = n.to(tl.int64) * steps if offsets is None else (start // C >> bits) + n
+    skipped = part * steps
+    return start + skipped * C, tl.minimum(tl.maximum(length - skipped * C, 0), steps * C), slot + skipped, shelf
+
+
+@triton.jit
+def chunk(offsets, T, N, HV, C: tl.constexpr):
+    """This program's place in the tables, head, first token and count of tokens, which is 0 or less if it is idle."""
+    return chunk_at(tl.program_id(0), offsets, T, N, HV, 0, 0, C)
+
+
+@triton.jit
+def chunk_at(index, offsets, T, N, HV, part, bits, C: tl.constexpr):
+    """The same for the chunk whose states have this index among those of a part."""
+    shelf = index // HV
     if offsets is None:
-        n = slot // tl.cdiv(T, C)
+        n = shelf // _spans(T, bits, C)
     else:
-        n = slot * 0
+        n = shelf * 0
         above = N
         while n + 1 < above:
             middle = n + (above - n) // 2
-            reached = tl.load(offsets + middle) // C + middle <= slot
+            reached = (tl.load(offsets + middle) // C >> bits) + middle <= shelf
             n = tl.where(reached, middle, n)
             above = tl.where(reached, above, middle)
-    start, length, first = sequence(n, offsets, T, C)
-    skipped = (slot - first) * C
+    start, length, slot, first = sequence_part(n, offsets, T, part, bits, C)
+    skipped = (shelf - first) * C
     count = tl.where(skipped < 0, 0, tl.maximum(tl.minimum(length - skipped, C), 0)).to(tl.int32)
-    return place.to(tl.int64), place % HV, start + skipped, count
+    return index + tl.where(count > 0, slot - first, 0) * HV, index % HV, start + skipped, count
 
 
 @triton.jit

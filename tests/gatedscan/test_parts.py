@@ -1,0 +1,77 @@
+"""A large call takes its sequences in parts, to hold fewer states. Here small calls are made to."""
+
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from native_support import emulated, needs_gluon, with_native
+from recurrence_support import HEAD, MEMBERS, call, each, interpreted, make, normalising, results
+
+from gatedscan.call import Settings
+from gatedscan.portable import plan
+
+IN_PARTS = MEMBERS[:4]
+
+
+def in_parts():
+    return mock.patch.multiple(plan, _WORTH_PARTS=0, _CHUNKS_FOR_PARTS=0)
+
+
+def assert_parts_change_no_bit(member, x, **options):
+    def function(y):
+        output, final = call(member, y, scale=0.3, **normalising(member), **options)
+        return output, output.new_zeros(()) if final is None else final
+
+    whole = results(function, x)
+    with in_parts():
+        assert plan.starts_shape(x, Settings(options.get("cu_seqlens"), 0.3))[0] > 1
+        torch.testing.assert_close(results(function, x), whole, rtol=0, atol=0)
+
+
+@with_native(pytorch=False)
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("member", IN_PARTS)
+def test_parts_change_no_bit(member, packed, device):
+    if packed:
+        x = make(member, T=400, N=4, device=device, **HEAD)
+        assert_parts_change_no_bit(member, x, cu_seqlens=torch.tensor([0, 30, 30, 330, 400], device=device))
+    else:
+        assert_parts_change_no_bit(member, make(member, B=2, T=150, state=False, device=device, **HEAD))
+
+
+@settings(max_examples=12)
+@given(
+    st.sampled_from(IN_PARTS),
+    st.lists(st.integers(0, 350), min_size=1, max_size=4),
+    st.sampled_from([torch.bfloat16, torch.float32]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_whatever_the_lengths_and_the_states(member, lengths, dtype, v_first, final):
+    x = make(member, T=sum(lengths) + 3, N=len(lengths), HV=2, K=16, V=16, dtype=dtype)
+    options = {"cu_seqlens": torch.tensor([0, *lengths[:-1], lengths[-1] + 3]).cumsum(0), "output_final_state": final}
+    options |= {} if member == "linear_attn" else {"state_v_first": v_first}
+    with interpreted():
+        assert_parts_change_no_bit(member, x._replace(state=x.state.to(dtype)), **options)
+
+
+@pytest.mark.parametrize("offsets", [[0, 90, 40, 40], [-5, 10, 400, 2**31 - 1], [150, 100, 50, 0]])
+@pytest.mark.parametrize("backend", ["portable", pytest.param("native", marks=[pytest.mark.full, needs_gluon])])
+def test_offsets_that_make_no_sense_touch_no_memory_but_ours(offsets, backend, monkeypatch):
+    """The interpreter and the emulator fail on a stray access."""
+    if backend == "native":
+        monkeypatch.setattr("gatedscan.native.descriptors._PROBED", 0)  # Spare room would hide one.
+    x = make("simple_gla", N=3, K=128, V=64)
+    with in_parts(), emulated() if backend == "native" else interpreted():
+        found = results(lambda y: call("simple_gla", y, cu_seqlens=torch.tensor(offsets), backend=backend), x)
+    assert found["dq"].shape == x.q.shape
+
+
+def test_the_operator_is_registered_truly():
+    arguments = (*each(torch.Tensor.requires_grad_, make("simple_gla")), None, 0.1, False, False, True, "auto", False)
+    checks = ("test_schema", "test_faketensor", "test_aot_dispatch_dynamic")
+    with in_parts(), interpreted():
+        found = torch.library.opcheck(torch.ops.gatedscan.forward, arguments, test_utils=checks)
+    assert set(found.values()) == {"SUCCESS"}
