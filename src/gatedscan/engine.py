@@ -1,5 +1,10 @@
-"""The recurrence as two registered operators, which autograd, torch.compile and CUDA graphs all see through."""
+"""The recurrence as two registered operators, which autograd, torch.compile and CUDA graphs all see through.
 
+An operator takes as long to dispatch as a small call's kernels do to run. So where only autograd is watching, the same
+functions are called without it.
+"""
+
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,12 +18,16 @@ from gatedscan.call import Inputs, Settings, state_shape
 def run(x: Inputs, settings: Settings, recurrent: bool) -> tuple[Tensor, Tensor | None]:
     """The arguments have been checked. `recurrent` picks the token-by-token kernel for the forward pass."""
     if torch.compiler.is_compiling():
-        output, final, *_ = _forward(*x, *settings, recurrent)
+        output, final, *_ = _forward_operator(*x, *settings, recurrent)
     elif not _kernels_serve(x.q):
         dispatch.without_kernels(settings)
         output, final = chunked.forward(x, settings)  # Plain autograd serves more of PyTorch than an operator does.
     elif any(y is not None and unpack_dual(y).tangent is not None for y in x):
         raise NotImplementedError("gatedscan's kernels have no forward-mode derivative; use backward(), or the CPU")
+    elif _watched((*x, settings.cu_seqlens)):
+        output, final, *_ = _forward_operator(*x, *settings, recurrent)
+    elif torch.is_grad_enabled() and any(y is not None and y.requires_grad for y in x):
+        output, final, *_ = _Recurrence.apply(*x, *settings, recurrent)
     else:
         output, final, *_ = _forward(*x, *settings, recurrent)
     return output, final if settings.final_state else None
@@ -28,7 +37,17 @@ def _kernels_serve(q: Tensor) -> bool:
     return q.is_cuda
 
 
-@torch.library.custom_op("gatedscan::forward", mutates_args=())
+def _watched(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether a tracer, a mode, a transform or a kind of tensor needs the dispatcher."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or any(y is not None and (type(y) is not Tensor or y.is_neg() or not torch._C._has_storage(y)) for y in tensors)
+    )
+
+
 def _forward(
     q: Tensor,
     k: Tensor,
@@ -68,7 +87,10 @@ def _no_state(v: Tensor) -> Tensor:
     return v.new_empty(0, dtype=torch.promote_types(v.dtype, torch.float32))
 
 
-@_forward.register_fake
+_forward_operator = torch.library.custom_op("gatedscan::forward", _forward, mutates_args=())
+
+
+@_forward_operator.register_fake
 def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     x, settings, recurrent = _unpack(arguments)
     pairs, starts = x.q.new_empty(0), _no_state(x.v)
@@ -83,7 +105,6 @@ def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return x.v.new_empty(x.v.shape), final, pairs, starts
 
 
-@torch.library.custom_op("gatedscan::backward", mutates_args=())
 def _backward(
     q: Tensor,
     k: Tensor,
@@ -112,7 +133,10 @@ def _backward(
     return portable.backward(x, settings, kept, d_output, d_final, dispatch.stages(x, settings, d_final))
 
 
-@_backward.register_fake
+_backward_operator = torch.library.custom_op("gatedscan::backward", _backward, mutates_args=())
+
+
+@_backward_operator.register_fake
 def _(*arguments: Any) -> list[Tensor]:
     return [y.new_empty(y.shape) for y in arguments[: len(Inputs._fields)] if y is not None]
 
@@ -136,8 +160,19 @@ def _differentiate(ctx: Any, d_output: Tensor | None, d_final: Tensor | None, *_
     d_output = torch.zeros_like(x.v) if d_output is None else d_output
     d_final = d_final if settings.final_state else None
     options = (settings.scale, settings.l2norm, settings.v_first, settings.backend)
-    found = iter(_backward(*x, cu_seqlens, *options, pairs, starts, d_output, d_final))
+    # The operator refuses a second derivative, which would otherwise be a silent zero.
+    backward = _backward_operator if torch.is_grad_enabled() or _watched((*x, d_output, d_final)) else _backward
+    found = iter(backward(*x, cu_seqlens, *options, pairs, starts, d_output, d_final))
     return *(None if y is None else next(found) for y in x), *[None] * (len(Settings._fields) + 1)
 
 
-_forward.register_autograd(_differentiate, setup_context=_remember)
+_forward_operator.register_autograd(_differentiate, setup_context=_remember)
+
+
+class _Recurrence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        _remember(ctx, arguments, results := _forward(*arguments))
+        return results
+
+    backward = staticmethod(_differentiate)

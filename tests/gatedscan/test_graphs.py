@@ -3,7 +3,9 @@
 import pytest
 import torch
 from native_support import with_native
-from recurrence_support import HEAD, call, each, make, results
+from recurrence_support import HEAD, call, each, interpreted, make, results
+from torch._subclasses import FakeTensorMode
+from torch.utils.flop_counter import FlopCounterMode
 
 
 def packed(member, device, length=150, seed=0):
@@ -22,6 +24,36 @@ def test_the_operator_is_registered_truly(recurrent, final_state, device):
     arguments = (*each(torch.Tensor.requires_grad_, x), offsets, 0.1, True, False, final_state, "auto", recurrent)
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
     assert set(torch.library.opcheck(torch.ops.gatedscan.forward, arguments, test_utils=checks).values()) == {"SUCCESS"}
+
+
+def test_a_mode_sees_the_operators_and_an_unwatched_call_has_their_bits():
+    def counting(name):
+        return lambda *_, **__: seen.append(name) or 0
+
+    seen, x = [], make("kda", T=70)
+    formulas = {getattr(torch.ops.gatedscan, name): counting(name) for name in ("forward", "backward")}
+    with interpreted():
+        with FlopCounterMode(display=False, custom_mapping=formulas):
+            watched = results(lambda y: call("kda", y), x)
+        assert_same(results(lambda y: call("kda", y), x), watched)
+        assert_same(call("kda", x)[0], watched["o"])
+    assert seen == ["forward", "backward"]
+
+
+def test_tensors_that_are_not_plain_reach_no_kernel_as_they_are():
+    x = make("gla", T=5, dtype=torch.float32)
+    with interpreted():
+        wanted = call("gla", x)[0]
+        assert_same(call("gla", x._replace(v=torch._neg_view(-x.v)))[0], wanted)
+        assert_same(torch.vmap(lambda v: call("gla", x._replace(v=v))[0])(torch.stack([x.v, -x.v]))[1], -wanted)
+        assert call("gla", each(FakeTensorMode().from_tensor, x))[0].shape == wanted.shape
+
+
+def test_the_kernels_refuse_a_second_derivative():
+    x = each(torch.Tensor.requires_grad_, make("gla", T=3))
+    with interpreted(), pytest.raises(RuntimeError, match="no autograd formula"):
+        (dq,) = torch.autograd.grad(call("gla", x)[0].sum(), x.q, create_graph=True)
+        (dq.sum() + x.k.sum()).backward()
 
 
 @with_native(emulated=False)

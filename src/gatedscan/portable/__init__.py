@@ -55,7 +55,7 @@ def forward(x: Inputs, settings: Settings, stages: Stages) -> tuple[Tensor, Tens
     pairs = _prepare(launch, stages, None)
     output, final = _results(launch)
     starts = x.v.new_empty(plan.starts_shape(x, settings), dtype=torch.float32)
-    arguments = {"pairs": pairs, "output": output, "states": None, "U": None, "bits": _bits(starts)}
+    arguments: dict[str, Any] = {"pairs": pairs, "output": output, "states": None, "U": None, "bits": _bits(starts)}
     for part, (before, after) in enumerate(pairwise(_relay(launch.named["initial"], starts, final))):
         launch.over_states(scans.scan, part=part, initial=before, final=after, **arguments)
     return output, final, Kept(pairs, starts)
