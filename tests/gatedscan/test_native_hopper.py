@@ -34,7 +34,7 @@ class Twice:
     """Runs each stage on the GPU, and in the emulator on copies of the same inputs, and notes the differences."""
 
     def __init__(self, stages):
-        self.stages, self.prepare, self.gaps = stages, stages.prepare, {}
+        self.stages, self.prepare, self.works_in_place, self.gaps = stages, stages.prepare, stages.works_in_place, {}
 
     def __getattr__(self, stage):
         return lambda launch, **tensors: self.run(stage, launch, tensors)
