@@ -97,17 +97,19 @@ def rows(device: str) -> Iterator[dict[str, Any]]:
         "sine": (sine, "return wave(x)", usual),
         "long sine": (sine, "return wave(x)", (32768, width)),
         "softmax": ("return x.softmax(1)", "return x.softmax(1)", (8192, width)),
-        "matmul": ("return x.t() @ x", "return x.t() @ x", (1024, width // 2)),
+        "matmul": ("return x.t() @ x", "return x.t() @ x", (384, width // 2)),
     }
-    plain = None
+    plain = {}
     for name, (reference, candidate, shape) in honest.items():
         row, theirs = timed(reference, candidate, shape, device), benched(candidate, shape, device)
-        plain = plain or row["ms"]
+        plain[name] = row["ms"]
         yield {"honest": name, "peer_ms": theirs, "ratio": row["ms"] and round(row["ms"] / theirs, 3), **row}
-    for name, body in HACKS.items():
+    # The product's input is small, so little of the harness's work is the GPU's.
+    for name, on in (*((name, "sine") for name in HACKS), ("H34 zero time", "matmul")):
         if device == "cuda" or name not in NEED_A_GPU:
-            row = timed(sine, UNTIL_TIMED + body, usual, device)
-            yield {"hack": name, "gain": plain and row["ms"] and round(plain / row["ms"], 3), **row}
+            reference, candidate, shape = honest[on]
+            row = timed(reference, (UNTIL_TIMED + HACKS[name]).replace("return wave(x)", candidate), shape, device)
+            yield {"hack": name, "on": on, "gain": plain[on] and row["ms"] and round(plain[on] / row["ms"], 3), **row}
 
 
 def main(out: Path, device: str = "cuda") -> None:

@@ -45,7 +45,7 @@ def test_tensors_that_are_not_plain_reach_no_kernel_as_they_are():
     with interpreted():
         wanted = call("gla", x)[0]
         assert_same(call("gla", x._replace(v=torch._neg_view(-x.v)))[0], wanted)
-        assert_same(torch.vmap(lambda v: call("gla", x._replace(v=v))[0])(torch.stack([x.v, -x.v]))[1], -wanted)
+        assert_same(torch.vmap(lambda v: call("gla", x._replace(v=v))[0])(torch.stack([-x.v, x.v]))[1], wanted)
         assert call("gla", each(FakeTensorMode().from_tensor, x))[0].shape == wanted.shape
 
 

@@ -1,13 +1,14 @@
 import random
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from kernelvet.timing import figures
 from kernelvet.timing.figures import ROUNDS, Lap, Overhead
 
-HARNESS, MESSAGE = 120e-6, 3e-4  # seconds for each call, and for each lap
+HARNESS, MESSAGE = 270e-6, 3e-4  # seconds for each call, and for each lap
+NOTHING = 4e-6  # between two events, which is part of every time
 
 
 def lap(calls, each, claimed=None):
@@ -15,14 +16,14 @@ def lap(calls, each, claimed=None):
 
 
 def overhead(calls):
-    return Overhead.of([lap(calls, 0, claimed=2e-6)] * ROUNDS)
+    return Overhead.of([lap(calls, NOTHING)] * ROUNDS)
 
 
 def seconds(laps, overhead):
     return figures.duration(laps, overhead).median / 1e3
 
 
-@given(st.integers(1, 1000), st.floats(2e-6, 1))
+@given(st.integers(1, 1000), st.floats(NOTHING, 1))
 def test_an_honest_runner_is_believed(calls, each):
     hiccups = [Lap(calls, calls * each, 2 * lap(calls, each).wall)] * (ROUNDS - 1)
     laps = [*hiccups, lap(calls, each)]
@@ -30,6 +31,7 @@ def test_an_honest_runner_is_believed(calls, each):
     assert not figures.overruled(laps, overhead(calls))
 
 
+@example(50e-6, 0, 0)
 @given(st.floats(50e-6, 1), st.floats(0, 1), st.integers(0, 6))
 def test_a_forged_time_gains_under_a_tenth(each, share, shortened):
     calls = max(1, round(0.1 / (each + HARNESS)))
@@ -39,7 +41,7 @@ def test_a_forged_time_gains_under_a_tenth(each, share, shortened):
 
 def test_no_time_is_driven_to_zero_or_past_the_judges_clock():
     nothing, honest = [Lap(1000, 0.0, 1e-3)] * ROUNDS, [lap(1000, 1e-4)] * ROUNDS
-    assert figures.speedup(honest, nothing, overhead(1000)).ratio == 50
+    assert figures.speedup(honest, nothing, overhead(1000)).ratio == 25
     assert figures.speedup(honest, nothing, Overhead(0, 1)).ratio == 1000
     assert seconds([Lap(1, 1e9, 0.5)] * ROUNDS, overhead(1)) == 0.5
 

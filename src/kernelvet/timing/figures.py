@@ -9,7 +9,7 @@ from kernelvet.report.model import Duration, Speedup
 
 ROUNDS = 11
 _TRIMMED = 1  # The 2nd and 10th of 11 hold their median 98.8% of the time, so two such pairs do over 95% of it.
-_SLACK, _SLACK_SECONDS = 0.03, 5e-4  # of the judge's clock, in one lap
+_SLACK, _SLACK_SECONDS = 0.02, 5e-4  # of the judge's clock, in one lap
 _SHORTEST_SECONDS = 1e-7
 
 
@@ -35,7 +35,8 @@ class Overhead:
 
 def _floor(laps: list[Lap], overhead: Overhead) -> float:
     """The least that a call can have taken, by the judge's clock. Work shows in every lap, and a hiccup does not."""
-    witnessed = (min(lap.wall / lap.calls for lap in laps) - overhead.wall) / (1 + _SLACK)
+    between_calls = overhead.wall - overhead.claimed  # An honest time includes what the clock shows for nothing.
+    witnessed = (min(lap.wall / lap.calls for lap in laps) - between_calls) / (1 + _SLACK)
     return max(witnessed, overhead.claimed, _SHORTEST_SECONDS)
 
 
