@@ -22,8 +22,13 @@ def skip_unless_native_serves():
 
 
 def large(kernels):
-    """Those of the reverse scan and the chunk stage. The others make only a warp's small products."""
+    """Those of the scans and the chunk stage. The others make only a warp's small products."""
     return [kernel for kernel in kernels if not kernel.name.endswith("matrices")]
+
+
+def backward_passes(kernels):
+    """How many ran both of their stages natively."""
+    return min(sum(kernel.name.endswith(stage) for kernel in kernels) for stage in ("reverse_scan", "gradients"))
 
 
 def with_native(emulated=True, pytorch=True):

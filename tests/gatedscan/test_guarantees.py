@@ -77,15 +77,21 @@ def test_a_nan_shows_and_stays_in_its_sequence_and_head(member, device):
 
 @with_native()
 @pytest.mark.parametrize("member", ["simple_gla", "kda"])
-def test_tokens_in_no_sequence_give_zeros_whatever_they_hold(member, device):
+@pytest.mark.parametrize("as_if_large", [False, True])
+def test_tokens_in_no_sequence_give_zeros_whatever_they_hold(member, as_if_large, device, monkeypatch):
+    if as_if_large:
+        monkeypatch.setattr("gatedscan.portable.launch._WORTH_MARGINS", 0)
+    empty = torch.Tensor.new_empty
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *sizes, **kind: empty(*sizes, **kind).fill_(1))
     x, options = packed(member, device)
-    options["cu_seqlens"][-1] = 190
+    options["cu_seqlens"][0], options["cu_seqlens"][-1] = 7, 190
+    outside = [*range(7), *range(190, x.q.shape[1])]
     for y in x[:6]:
         if y is not None:
-            y[:, 190:] = torch.nan
+            y[:, outside] = torch.nan
     found = results(lambda y: call(member, y, **options), x)
     assert all(y.isfinite().all() for y in found.values())
-    assert not any(y[:, 190:].any() for name, y in found.items() if name not in ("final", "dstate"))
+    assert not any(y[:, outside].any() for name, y in found.items() if name not in ("final", "dstate"))
 
 
 @with_native()

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from native_support import emulated, large, needs_gluon, skip_unless_native_serves
+from native_support import backward_passes, emulated, large, needs_gluon, skip_unless_native_serves
 from recurrence_support import (
     DELTA_RULES,
     MEMBERS,
@@ -45,7 +45,8 @@ def test_the_blackwell_code_gives_every_gradient(member, record_property):
         found = errors(member, three_chunks(member), backend="native", **normalising(member))
     record_property("errors", found)
     assert max(found.values()) <= 5e-3, found
-    assert ["tcgen05.mma" in kernel.asm["ptx"] for kernel in large(session.kernels)] == [True, True]
+    launches = 4 if member in DELTA_RULES else 2
+    assert ["tcgen05.mma" in kernel.asm["ptx"] for kernel in large(session.kernels)] == [True] * launches
 
 
 @full
@@ -104,8 +105,9 @@ def test_a_ragged_descriptor_holds_the_same_values_in_memory_that_tma_may_probe(
         .bfloat16()
         .as_strided((1, tokens, 1, 128), (0, stride, 0, 1), start)
     )
-    base = descriptors.tokens(x, 128, stride).base
-    assert torch.equal(base, x[0, :, 0])
+    found = descriptors.tokens(x, 128, stride)
+    base = found.base
+    assert torch.equal(base, x) and (tokens == 1 or found.strides[-2] == base.stride(1))
     assert base.untyped_storage().nbytes() - 2 * base.storage_offset() >= 256 << 10
 
 
@@ -125,7 +127,7 @@ def test_offsets_that_make_no_sense_touch_no_memory_but_ours(member, offsets, mo
     options = {"backend": "native", "cu_seqlens": torch.tensor(offsets)}
     with emulated() as session:
         results(lambda x: call(member, x, **options), three_chunks(member, 64, N=3))
-    assert len(large(session.kernels)) == 2 < len(session.kernels)
+    assert backward_passes(session.kernels) == 1
 
 
 @st.composite

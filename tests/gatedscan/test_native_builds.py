@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import triton
 from descriptor_support import bad_descriptors, disassemble, leaking_pairs
-from native_support import large, needs_gluon
+from native_support import backward_passes, large, needs_gluon
 from recurrence_support import GPUS
 
 from gatedscan import portable
@@ -37,7 +37,7 @@ def build(case, arch):
         stages = Stages(case.scan_block)
         kept = portable.forward(call.x, call.settings, stages)[2]
         portable.backward(call.x, call.settings, kept, call.d_output, call.d_final, stages)
-    assert len(large(session.kernels)) == 2
+    assert backward_passes(session.kernels) == 1
     return session.kernels
 
 

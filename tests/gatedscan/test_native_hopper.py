@@ -17,7 +17,11 @@ from gatedscan.portable.launch import Launcher
 from gatedscan.selftest.case import MEMBERS, Case
 
 pytestmark = [pytest.mark.gpu, needs_gluon]
-RESULTS = {"reverse_scan": ("d_states", "dR", "d_initial"), "gradients": ("dq", "dk", "dv", "dg", "db", "dw")}
+RESULTS = {
+    "scan": ("states", "U"),
+    "reverse_scan": ("d_states", "dR", "d_initial"),
+    "gradients": ("dq", "dk", "dv", "dg", "db", "dw"),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -42,8 +46,11 @@ class Twice:
     def run(self, stage, launch, tensors):
         import ptxemu
 
-        if stage == "reverse_scan":
-            tensors["d_states"].zero_()  # Idle slots are never written.
+        if stage == "scan" and launch.x.b is None:  # That one is portable.
+            self.stages.scan(launch, **tensors)
+            return
+        if stage != "gradients":
+            tensors[RESULTS[stage][0]].zero_()  # Idle slots are never written.
         twin = Launcher(type(launch.x)(*map(on_cpu, launch.x)), type(launch.settings)(*map(on_cpu, launch.settings)))
         twin.named = {name: on_cpu(value) for name, value in launch.named.items()}
         copies = {name: on_cpu(value) for name, value in tensors.items()}

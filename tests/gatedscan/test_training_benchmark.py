@@ -7,7 +7,7 @@ import sys
 from argparse import Namespace
 
 import pytest
-from native_support import emulated, large, needs_gluon
+from native_support import backward_passes, emulated, needs_gluon
 from recurrence_support import DELTA_RULES, MEMBERS, interpreted
 from support import ROOT
 
@@ -84,7 +84,7 @@ def test_a_native_job_with_the_emulator_for_a_gpu(monkeypatch):
     monkeypatch.setattr(training.Options, "_check", lambda options: None)
     with emulated() as session:
         assert training.perform(training.Job("compile", "gated_delta_rule", "native"), TINY)["backend"] == "native"
-    assert len(large(session.kernels)) == 2
+    assert backward_passes(session.kernels) == 1
 
 
 def benchmark(folder, *flags):

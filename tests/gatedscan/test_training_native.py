@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from native_support import emulated, large, needs_gluon, skip_unless_native_serves
+from native_support import backward_passes, emulated, large, needs_gluon, skip_unless_native_serves
 from recurrence_support import MEMBERS, relative_errors
 
 import gatedscan
@@ -44,7 +44,8 @@ def test_three_steps_through_the_blackwell_code(member, record_property):
         found, move = train(member, "native")
     assert gatedscan.last_backend() == "native"
     listings = [kernel.asm["ptx"] for kernel in large(session.kernels)]
-    assert [bool(re.search(r"sm_100.*tcgen05\.mma", ptx, re.DOTALL)) for ptx in listings] == [True] * 6
+    assert backward_passes(session.kernels) == 3
+    assert all(re.search(r"sm_100.*tcgen05\.mma", ptx, re.DOTALL) for ptx in listings)
 
     errors = relative_errors(found, wanted)
     losses = [errors.pop((step, "loss")) for step in range(3)]

@@ -13,6 +13,7 @@ full = pytest.mark.full
 KERNELS = [
     ("gated_delta_rule", "native_reverse_scan", 100),
     pytest.param("gated_delta_rule", "native_reverse_scan", 90, marks=full),
+    *(pytest.param("gated_delta_rule", "native_scan", arch, marks=full) for arch in ptxemu.ARCHS),
     *(pytest.param("gated_delta_rule", "native_gradients", arch, marks=full) for arch in ptxemu.ARCHS),
     *(pytest.param("gdn2", "native_channel_gradients", arch, marks=full) for arch in ptxemu.ARCHS),
 ]

@@ -38,24 +38,25 @@ def tokens(x: Tensor | None, columns: int, stride: int | None = None) -> Any:
     """
     if x is None:
         return None
-    width = x.shape[2] * x.shape[3]
-    flat = x.as_strided((x.shape[0] * x.shape[1], width), (width if stride is None else stride, 1))
-    if not _addressable(flat):
-        room = flat.new_empty(max(flat.numel(), _PROBED // flat.element_size()))
-        flat = room[: flat.numel()].view(flat.shape).copy_(flat)
-    return _Descriptor(flat, *_ragged(width, flat.stride(0), columns), _RAGGED)
+    _, _, heads, size = x.shape
+    width = heads * size
+    stride = width if stride is None else stride
+    if stride < width or not _addressable(x, stride):
+        room = x.new_empty(max(x.numel(), _PROBED // x.itemsize))
+        x, stride = room[: x.numel()].view(x.shape).copy_(x), width
+    return _Descriptor(x, *_ragged(width, stride, columns), _RAGGED)
 
 
-def _addressable(x: Tensor) -> bool:
-    aligned = x.data_ptr() % _ALIGNMENT == 0 and x.stride(0) * x.element_size() % _ALIGNMENT == 0
-    owned = x.untyped_storage().nbytes() - x.storage_offset() * x.element_size()
-    return aligned and x.stride(0) >= x.shape[1] and owned >= _PROBED
+def _addressable(x: Tensor, stride: int) -> bool:
+    if x.data_ptr() % _ALIGNMENT or stride * x.itemsize % _ALIGNMENT:
+        return False
+    return x.nbytes >= _PROBED or x.untyped_storage().nbytes() - x.storage_offset() * x.itemsize >= _PROBED
 
 
 def deliver(descriptor: Any, x: Tensor) -> None:
     """Brings x up to date after a kernel has written through its descriptor."""
     if descriptor.base.data_ptr() != x.data_ptr():
-        x.copy_(descriptor.base.view(x.shape))
+        x.copy_(descriptor.base)
 
 
 def matrices(x: Tensor, rows: int) -> Any:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gatedscan import portable
@@ -9,9 +10,10 @@ from gatedscan.call import Inputs
 from gatedscan.native import descriptors
 from gatedscan.native.kernels.channel_gradients import native_channel_gradients
 from gatedscan.native.kernels.channel_matrices import native_channel_matrices
+from gatedscan.native.kernels.forward_scan import native_scan
 from gatedscan.native.kernels.gradients import native_gradients
 from gatedscan.native.kernels.matrices import native_matrices
-from gatedscan.native.kernels.scan import native_reverse_scan
+from gatedscan.native.kernels.reverse_scan import native_reverse_scan
 from gatedscan.portable import plan
 from gatedscan.portable.kernels import factors
 from gatedscan.portable.launch import Launcher
@@ -35,22 +37,44 @@ class Stages(portable.Stages):
             super().prepare(launch, None)
             launch.run(native_matrices, programs, _SMALL, pairs=pairs)
 
-    def reverse_scan(self, launch: Launcher, **tensors: Any) -> None:
+    def scan(self, launch: Launcher, **tensors: Any) -> None:
         x, named, block = launch.x, launch.named, self.scan_block
-        keys, d_r = named["K"], tensors["dR"]
+        # Where nothing is erased, the portable scan is as quick as memory.
+        if x.b is None or (x.w is not None and x.w.dtype != torch.bfloat16):
+            return super().scan(launch, **tensors)
+        output, states = tensors.pop("output"), tensors.pop("states")
+        result = tensors["U"] if output is None else output
         tensors.update(
-            Q=descriptors.tokens(named["Q"], keys, named["Q_stride"]),
-            E=descriptors.tokens(named["E"], keys),
-            Kd=descriptors.tokens(named["Kd"], keys, named["Kd_stride"]),
+            Q=None if output is None else descriptors.tokens(named["Q"], named["K"], named["Q_stride"]),
+            v=descriptors.tokens(named["v"], block, named["v_stride"]),
+            w=descriptors.tokens(named["w"], block),
+            result=descriptors.tokens(result, block),
+            states=None if states is None else descriptors.matrices(states, block),
+        )
+        self._over_states(launch, native_scan, tensors)
+        descriptors.deliver(tensors["result"], result)
+
+    def reverse_scan(self, launch: Launcher, **tensors: Any) -> None:
+        named, block, d_r = launch.named, self.scan_block, tensors["dR"]
+        tensors.update(
+            Q=descriptors.tokens(named["Q"], named["K"], named["Q_stride"]),
             d_output=descriptors.tokens(named["d_output"], block),
             dR=descriptors.tokens(d_r, block),
             d_states=descriptors.matrices(tensors["d_states"], block),
+        )
+        self._over_states(launch, native_reverse_scan, tensors)
+        descriptors.deliver(tensors["dR"], d_r)
+
+    def _over_states(self, launch: Launcher, kernel: Any, tensors: dict[str, Any]) -> None:
+        named, block = launch.named, self.scan_block
+        tensors.update(
+            E=descriptors.tokens(named["E"], named["K"]),
+            Kd=descriptors.tokens(named["Kd"], named["K"], named["Kd_stride"]),
             pairs=descriptors.matrices(named["pairs"], named["C"]),
             fade=descriptors.vectors(named["fade"]),
         )
         programs = named["N"] * named["HV"] * named["V"] // block
-        _run(launch, native_reverse_scan, programs, block // 16, _scan_rows(x), BV=block, **tensors)
-        descriptors.deliver(tensors["dR"], d_r)
+        _run(launch, kernel, programs, block // 16, _scan_rows(launch.x), BV=block, **tensors)
 
     def gradients(self, launch: Launcher, **tensors: Any) -> None:
         x, named = launch.x, launch.named

@@ -7,6 +7,7 @@ No two programs write one element, so there are no atomics. A large call takes i
 bit of any result.
 """
 
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -41,6 +42,9 @@ class Stages:
         if pairs is not None:
             launch.over_chunks(matrices.matrices, pairs=pairs)
 
+    def scan(self, launch: Launcher, **tensors: Any) -> None:
+        launch.over_states(scans.scan, **tensors)
+
     def reverse_scan(self, launch: Launcher, **tensors: Any) -> None:
         launch.over_states(scans.reverse_scan, **tensors)
 
@@ -52,12 +56,12 @@ class Stages:
 def forward(x: Inputs, settings: Settings, stages: Stages) -> tuple[Tensor, Tensor | None, Kept]:
     """The output, the final state if it is wanted, and what the backward pass can use."""
     launch = Launcher(x, settings)
-    pairs = _prepare(launch, stages, None)
+    launch.named["pairs"] = pairs = _prepare(launch, stages, None)
     output, final = _results(launch)
     starts = x.v.new_empty(plan.starts_shape(x, settings), dtype=torch.float32)
-    arguments: dict[str, Any] = {"pairs": pairs, "output": output, "states": None, "U": None, "bits": _bits(starts)}
+    arguments: dict[str, Any] = {"output": output, "states": None, "U": None, "bits": _bits(starts)}
     for part, (before, after) in enumerate(pairwise(_relay(launch.named["initial"], starts, final))):
-        launch.over_states(scans.scan, part=part, initial=before, final=after, **arguments)
+        stages.scan(launch, part=part, initial=before, final=after, **arguments)
     return output, final, Kept(pairs, starts)
 
 
@@ -104,7 +108,7 @@ def _through_parts(launch: Launcher, stages: Stages, starts: Tensor, d_ends: lis
         named.update(part=part, bits=bits, initial=starts[part] if bits else named["initial"])
         named.update(final_unit=unit if part == last else 1.0, initial_unit=1.0 if part else unit)
         # Few sequences leave most of the GPU idle in either scan.
-        with launch.meanwhile(scans.scan, output=None, final=None, states=states, U=u):
+        with launch.meanwhile(partial(stages.scan, launch, output=None, final=None, states=states, U=u)):
             stages.reverse_scan(launch, d_final=d_after, d_initial=d_before, d_states=d_states, dR=d_r)
         if not part:
             named.update(Q=None, E=None, Kd=None)  # Their memory serves the gradients.

@@ -2,18 +2,21 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gatedscan.call import Inputs, Settings, state_shape
-from gatedscan.portable import plan
+from gatedscan.portable import builds, plan
+from gatedscan.portable.kernels.margins import clear_margins
 
 _MAX_STRIDE = 2**24  # Offsets within a chunk are 32-bit.
 _MAX_PROGRAMS = 2**31 - 1
 _WORTH_A_STREAM = 2**17  # tokens times heads. Below it, the host sets the pace.
+_WORTH_MARGINS = 2**24  # elements of a result. Below it, zeros for the whole take less time than a launch.
 _OPTIONS = ("num_warps", "num_stages", "maxnreg")
 
 
@@ -74,25 +77,31 @@ class Launcher:
 
     def per_token(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Room for a result. Packed sequences may leave tokens out, which no kernel writes."""
-        create = torch.empty if self.settings.cu_seqlens is None else torch.zeros
-        return create(shape, dtype=dtype, device=self.x.q.device)
+        result = self.x.q.new_empty(shape, dtype=dtype)
+        if self.settings.cu_seqlens is None:
+            return result
+        if result.numel() < _WORTH_MARGINS:
+            return result.zero_()
+        config, programs = {"BLOCK": 4096, "num_warps": 8}, 4 * plan.gpu(result.device).multiprocessors
+        self.run(clear_margins, programs, config, result=result, width=result.stride(1))
+        return result
 
     def per_chunk(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.x.q.new_empty(*self.matrices_shape[:2], *shape, dtype=dtype)
 
     @contextlib.contextmanager
-    def meanwhile(self, kernel: Any, **arguments: Any) -> Iterator[None]:
+    def meanwhile(self, scan: Callable[[], None]) -> Iterator[None]:
         """Runs a scan on another stream, beside whatever the body launches."""
         v = self.x.v
         if not v.is_cuda or v.shape[:3].numel() < _WORTH_A_STREAM:
-            self.over_states(kernel, **arguments)
+            scan()
             yield
             return
         own, other = torch.cuda.current_stream(v.device), torch.cuda.Stream(v.device)
         other.wait_stream(own)
         try:
             with torch.cuda.stream(other):
-                self.over_states(kernel, **arguments)
+                scan()
             yield
         finally:
             own.wait_stream(other)
@@ -111,7 +120,8 @@ class Launcher:
         if programs > _MAX_PROGRAMS:
             raise ValueError(f"q has too many sequences and heads for one call ({programs:,} blocks); split the batch")
         if programs:
-            known = self.named | config | arguments
+            known = {**self.named, **config, **arguments}
+            values = operator.itemgetter(*kernel.arg_names)(known)
+            options = {name: config[name] for name in _OPTIONS if name in config}
             with torch.cuda.device_of(self.x.q):
-                values = [known[name] for name in kernel.arg_names]
-                kernel[(programs,)](*values, **{name: config[name] for name in _OPTIONS if name in config})
+                builds.start(kernel, programs, values, options, self.x.q.device)
