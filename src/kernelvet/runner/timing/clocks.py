@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 _FLUSHED_BYTES = 2**28  # as `triton.testing.do_bench` does
-_FLUSHES = 3  # These outlast the host's share of a call. A GPU that waited for the host would have time to hide work in.
+_FLUSHES = 3  # to outlast the host's share of a call. A GPU that waited for the host would have time to hide work in.
 _PERSISTING_BYTES = 6  # CU_LIMIT_PERSISTING_L2_CACHE_SIZE
 
 
