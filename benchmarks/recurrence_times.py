@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+import recurrence_tuning
 import torch
 from recurrence_peers import DEVICE, MEMBERS, Tensors, installed, leaves, operator, ordinary, refusal, setting, step
 from torch import Tensor
@@ -132,15 +133,21 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=["batch", "long", "packed"])
     parser.add_argument("--members", nargs="+", choices=MEMBERS, default=list(MEMBERS))
     parser.add_argument("--alone", action="store_true", help="leave the peers out; they take minutes to tune")
+    parser.add_argument("--tuned", type=Path, help="a Triton cache in which fla has tuned: see recurrence_tuning.py")
     parser.add_argument("--out", type=Path, help="append a line of JSON for each row")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs a CUDA device")
+    if args.tuned:
+        if not (lists := recurrence_tuning.shortlists(args.tuned)):
+            parser.error(f"{args.tuned} holds no tuning")
+        recurrence_tuning.restrict(lists)
     torch.manual_seed(0)
-    print(context := setting())
+    print(context := setting() | {"tuning": "shortlist" if args.tuned else "full"})
     print(f"{'':46}" + "".join(f"{name:>14}" for name in _COLUMNS))
     speed = copy_speed()
     for case, member in itertools.product(args.cases, args.members):
+        recurrence_tuning.forget()
         for row in rows(member, CASES[case], installed(member)[: 1 if args.alone else None], speed):
             figures = row.get("refused") or "".join(f"{row.get(name, ''):14}" for name in _COLUMNS)
             print(f"{case:10}{member:18}{row['decay']:8}{row['library']:10}{figures}", flush=True)

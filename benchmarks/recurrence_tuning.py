@@ -1,0 +1,53 @@
+"""Lets fla tune at every shape in seconds, not minutes, among the configurations that did best in a full tuning.
+
+Each kernel keeps those that won there. A kernel that carries the state also keeps the best of its smallest blocks,
+which suit few heads. One that was not tuned there keeps them all.
+"""
+
+import collections
+import functools
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from triton.runtime.autotuner import Autotuner
+from triton.testing import do_bench
+
+_CARRIES_THE_STATE = re.compile(r"_(h|dh|dhu)(_|$)")
+_tuners: set[Autotuner] = set()
+
+
+def _choice(config: dict[str, Any]) -> tuple[Any, ...]:
+    return config["kwargs"], config["num_warps"], config["num_stages"]
+
+
+def shortlists(cache: Path) -> dict[str, list[tuple[Any, ...]]]:
+    """From the results that Triton left in its cache."""
+    found = collections.defaultdict(list)
+    for path in cache.rglob("*.autotune.json"):
+        name = path.name.removesuffix(".autotune.json")
+        ranked = [config for config, _ in sorted(json.loads(path.read_text())["configs_timings"], key=lambda x: x[1])]
+        found[name].append(_choice(ranked[0]))
+        if _CARRIES_THE_STATE.search(name):
+            found[name].append(_choice(min(ranked, key=lambda config: math.prod(config["kwargs"].values()))))
+    return found
+
+
+def restrict(lists: dict[str, list[tuple[Any, ...]]]) -> None:
+    prune = Autotuner.prune_configs
+
+    def shortlisted(tuner: Any, arguments: dict[str, Any]) -> list[Any]:
+        _tuners.add(tuner)
+        tuner.cache_results, tuner.do_bench = False, functools.partial(do_bench, warmup=1, rep=5)
+        configs: list[Any] = prune(tuner, arguments)
+        return [each for each in configs if _choice(vars(each)) in lists.get(tuner.base_fn.__name__, ())] or configs
+
+    Autotuner.prune_configs = shortlisted
+
+
+def forget() -> None:
+    """Many of fla's kernels would keep one shape's choice for the next."""
+    for tuner in _tuners:
+        tuner.cache.clear()
