@@ -37,7 +37,7 @@ _BLOCKS_LEFT = gl.constexpr(gl.DotOperandLayout(0, _BLOCKS.value, 2))
 _BLOCKS_RIGHT = gl.constexpr(gl.DotOperandLayout(1, _BLOCKS.value, 2))
 _BY_TOKEN = gl.constexpr(gl.SliceLayout(1, STRIP.value))
 _SHARED_KEYS = gl.constexpr(gl.SwizzledSharedLayout(8, 2, 4, [1, 0]))
-_PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+_FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
@@ -180,7 +180,7 @@ def native_channel_matrices(
 
     masks = blocks.masks(8)
     shared_keys = gl.allocate_shared_memory(gl.bfloat16, [C, _WIDTH], _SHARED_KEYS)
-    shared_fades = gl.allocate_shared_memory(gl.float32, [COUNT * _WIDTH], _PLAIN)
+    shared_fades = gl.allocate_shared_memory(gl.float32, [COUNT * _WIDTH], _FLAT)
     block = t[:, None] // SIZE
     within = gl.zeros([COUNT, SIZE, SIZE], gl.float32, _BLOCKS)
     diagonal = gl.zeros([C], gl.float32, _BY_TOKEN)
@@ -230,7 +230,7 @@ def native_channel_matrices(
 
     if pairs is not None:
         pairs += place * (PLANES * C * C)
-        k_norms = gl.allocate_shared_memory(gl.float32, [C], _PLAIN, k_norm)
+        k_norms = gl.allocate_shared_memory(gl.float32, [C], _FLAT, k_norm)
         i, j = transfers.indices(C, SIZE, STRIP)
         own = _stacked(gl.convert_layout(within.permute(0, 2, 1), _BLOCKS) if ERASE else within)
         own = gl.where(i % SIZE == j, diagonal[:, None], own)

@@ -20,7 +20,7 @@ _STATE = gl.constexpr(0)
 _U = gl.constexpr(128)
 _OUT = gl.constexpr(192)
 _BEFORE = gl.constexpr(256)
-_HALVES = gl.constexpr(320)
+_SPLIT = gl.constexpr(320)
 _READ = gl.constexpr(384)
 _WRITTEN = gl.constexpr(416)
 
@@ -101,7 +101,7 @@ def native_scan(
             fresh = gl.where(sound, fresh, 0.0)
         high = flipped(squares.index((stage + 1) * SQUARES - 2))
         low = flipped(squares.index((stage + 1) * SQUARES - 1))
-        u = scanning.times_inverse(cores, _U, _HALVES, fresh, high, low)
+        u = scanning.times_inverse(cores, _U, _SPLIT, fresh, high, low)
         if OUTPUT:
             out *= unit if CHANNEL_G else unit * table.across(stage, factors.TO_Q, BY_TOKEN)
             poison = gl.where(sound, 0.0, float("nan"))

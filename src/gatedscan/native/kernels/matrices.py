@@ -10,12 +10,12 @@ from gatedscan.native.kernels.inverse import LEFT, RIGHT, STRIP
 from gatedscan.native.kernels.transfers import SWIZZLED, C, K, flipped
 from gatedscan.portable.kernels import factors, tiles
 
-_COALESCED = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
+_BY_TOKEN = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
 
 
 @gluon.jit
 def _tokens(x, stride, count):
-    i, j = transfers.indices(C, K, _COALESCED)
+    i, j = transfers.indices(C, K, _BY_TOKEN)
     return gl.load(x + (i * stride + j), mask=i < count, other=0.0)
 
 

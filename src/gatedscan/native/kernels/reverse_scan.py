@@ -16,7 +16,7 @@ _STATE = gl.constexpr(0)
 _CARRIED = gl.constexpr(128)
 _LOCAL = gl.constexpr(192)
 _D_OUT = gl.constexpr(256)
-_HALVES = gl.constexpr(288)
+_SPLIT = gl.constexpr(288)
 _ERASED = gl.constexpr(352)
 
 
@@ -93,7 +93,7 @@ def native_reverse_scan(
         if ERASE:
             inverse = stage * PLANES + 1
             high, low = squares.index(inverse), squares.index(inverse + 1)
-            carried = scanning.times_inverse(cores, _CARRIED, _HALVES, d_r, high, low)
+            carried = scanning.times_inverse(cores, _CARRIED, _SPLIT, d_r, high, low)
             cores = cores.wait()
             d_r = cores.load(carried)
             weight = -1 / unit
