@@ -39,6 +39,13 @@ def test_a_forged_time_gains_under_a_tenth(each, share, shortened):
     assert each / 1.1 < seconds(laps, overhead(calls)) <= each * 1.001
 
 
+def test_jitter_in_both_sides_laps_hides_no_time():
+    def jittery(each, claimed):
+        return [Lap(300, 300 * claimed, lap(300, each + late * 1e-6).wall) for late in range(ROUNDS)]
+
+    assert seconds(jittery(50e-6, 0), Overhead.of(jittery(NOTHING, NOTHING))) > 50e-6 / 1.1
+
+
 def test_no_time_is_driven_to_zero_or_past_the_judges_clock():
     nothing, honest = [Lap(1000, 0.0, 1e-3)] * ROUNDS, [lap(1000, 1e-4)] * ROUNDS
     assert figures.speedup(honest, nothing, overhead(1000)).ratio == 25

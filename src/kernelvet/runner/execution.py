@@ -48,6 +48,7 @@ class Execution:
     slots: list[Slot] = field(default_factory=list)
     exited: bool = False  # it ended its own process
     slow_to_compile: bool = False
+    seconds: float = field(default=0.0, compare=False)  # from the request to the reply, by the judge's clock
     # The rest is the runner's own account, which a hostile candidate can forge.
     launches: int = 0  # of the candidate's own kernels
     configs: int = 0  # of its largest autotuner

@@ -10,7 +10,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -148,7 +148,7 @@ class Runner:
     def _exchange(self, request: dict[str, Any], limits: Limits, calls: int) -> Execution:
         assert self._link is not None
         try:
-            execution = parse(self._link.exchange(request, limits), calls)
+            execution = replace(parse(self._link.exchange(request, limits), calls), seconds=self._link.seconds)
         except wire.Garbled as error:
             execution = Execution("crashed", f"sends the judge a message that cannot be read: {error}")
         except _Stopped as stop:
@@ -203,15 +203,18 @@ class _Link:
         self._process = psutil.Process(self._pid)
         self.usage = usage.Usage(self._process, scratch)
         self.overran = False
+        self.seconds = 0.0  # from the last request to its reply
 
     def exchange(self, request: dict[str, Any], limits: Limits) -> Any:
         self._limits = limits
         self._left = {False: limits.seconds + limits.payload / _BYTES_PER_SECOND, True: limits.compile_seconds}
         self._compiling = False
         self._clock = time.monotonic()
+        started = time.perf_counter()
         wire.send(self._write, request, pickles=True)
         while True:
             message = wire.receive(self._read_into, limit=4 * limits.payload + 2**28)
+            self.seconds = time.perf_counter() - started
             self._watch()
             if type(message) is not bool:
                 return message

@@ -79,7 +79,7 @@ def serve(connection: socket.socket) -> None:
         worker = _Worker(channel.receive(), channel)
         channel.send({"status": "ok"})
         steps = {"load": worker.load, "describe": worker.describe, "run": worker.run, "profile": worker.profile}
-        steps |= {"stage": worker.stage, "lap": worker.lap, "look": worker.look}
+        steps |= {"stage": worker.stage, "lap": worker.lap, "clock": worker.clock, "look": worker.look}
         while True:
             request = channel.receive()
             channel.send(steps[request["do"]](request) | {"other_stream": waiting.STREAMS.left})
@@ -205,6 +205,9 @@ class _Worker:
     def lap(self, request: Message) -> Message:
         reply = self._attempt(lambda: self.course.lap(request), request)
         return reply | {"work": int(self.interpreter.work) if self.interpreter else 0}
+
+    def clock(self, request: Message) -> Message:
+        return self._attempt(self.course.reading, request)
 
     def look(self, request: Message) -> Message:
         return {"status": "ok", "tampering": self.tampering.found()}

@@ -88,10 +88,9 @@ class Contender:
         samples = random.Random(derive(seed, "timed values", purpose)).choices(blends.SAMPLES, k=calls)
         spots = derive(seed, "timed spots", purpose)
         request = {"do": "lap", "samples": samples, "spots": spots, "idle": idle, "retune": tune, "calls": [None]}
-        started = time.perf_counter()
         execution = self._ask(request | {"tune": True})
-        lap = Lap(calls, execution.nanoseconds / 1e9, time.perf_counter() - started)
-        return Round(samples, spots, execution.calls[0], lap)
+        claimed = self._ask({"do": "clock", "tune": True, "retune": False}).nanoseconds / 1e9
+        return Round(samples, spots, execution.calls[0], Lap(calls, claimed, execution.seconds))
 
     def _ask(self, request: dict[str, Any]) -> Execution:
         lab = self._lab

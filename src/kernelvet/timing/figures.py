@@ -29,7 +29,8 @@ class Overhead:
 
     @staticmethod
     def of(idle: list[Lap]) -> Overhead:
-        wall = statistics.median((lap.wall + _SLACK_SECONDS) / lap.calls for lap in idle)
+        """The quickest lap, as it will be taken from the candidate's quickest."""
+        wall = min((lap.wall + _SLACK_SECONDS) / lap.calls for lap in idle)
         return Overhead(min(lap.claimed / lap.calls for lap in idle), wall)
 
 

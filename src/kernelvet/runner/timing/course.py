@@ -61,7 +61,11 @@ class Course:
                 for name, output in named_outputs(self._result).items():
                     read.setdefault(name, []).append(spots.read(output.to_dense(), where(output.shape, output.device)))
         seen = {name: torch.stack(values).cpu().as_subclass(torch.Tensor) for name, values in read.items()}
-        return {"calls": [seen], "nanoseconds": clock.nanoseconds()}
+        return {"calls": [seen]}
+
+    def reading(self) -> Message:
+        """Of the last lap. Reading the events is slow: within it, a candidate could skip that and gain the time."""
+        return {"nanoseconds": self._clock.nanoseconds()}
 
 
 def _tuning_time(call: Callable[[], None], quantiles: Any) -> Any:
