@@ -54,7 +54,10 @@ def emulated(arch=100, multiprocessors=2, **options):
 
 @contextlib.contextmanager
 def by_default(backend):
-    """What `backend="auto"` stands for. It is an error if the native backward is asked for and never runs."""
+    """What `backend="auto"` stands for. It is an error if the native backward is asked for and never runs.
+
+    So a test that would skip itself must do so in an earlier fixture.
+    """
     choices = []
 
     def choose(x, settings, trusted):

@@ -167,14 +167,18 @@ def test_many_sequences(member, lengths, heads):
     assert_end_right(member, *packed_call(member, lengths, heads))
 
 
-@pytest.mark.gpu
-@pytest.mark.full
-@pytest.mark.parametrize(("member", "gibibytes"), [("gated_delta_rule", 76), ("gdn2", 112)])
-@pytest.mark.usefixtures("either_backend")
-def test_offsets_past_two_to_the_31(member, gibibytes):
+@pytest.fixture
+def enough_memory(gibibytes):
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < gibibytes << 30:
         pytest.skip(f"needs {gibibytes} GiB of free GPU memory")
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.parametrize(("member", "gibibytes"), [("gated_delta_rule", 76), ("gdn2", 112)])
+@pytest.mark.usefixtures("enough_memory", "either_backend")
+def test_offsets_past_two_to_the_31(member):
     options = normalising(member)
     x, found, upstream, bounds = packed_call(member, [2**17] * 4 + [70, 150], 32)
     assert x.q.numel() > 2**31

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from descriptor_support import disassemble
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from native_support import emulated, needs_gluon, with_native
@@ -11,6 +12,7 @@ from recurrence_support import HEAD, MEMBERS, call, each, interpreted, make, nor
 
 from gatedscan.call import Settings
 from gatedscan.portable import plan
+from gatedscan.portable.kernels import scans
 
 IN_PARTS = MEMBERS[:4]
 
@@ -39,6 +41,19 @@ def test_parts_change_no_bit(member, packed, device):
         assert_parts_change_no_bit(member, x, cu_seqlens=torch.tensor([0, 30, 30, 330, 400], device=device))
     else:
         assert_parts_change_no_bit(member, make(member, B=2, T=150, state=False, device=device, **HEAD))
+
+
+@pytest.mark.parametrize("backend", ["portable", pytest.param("native", marks=[pytest.mark.full, needs_gluon])])
+def test_both_builds_of_a_delta_rules_scan_fuse_the_same_sums(backend):
+    """One build hands its states to the other. An interpreter fuses nothing, so only the listings would show this."""
+    x = make("gated_delta_rule", T=3, **HEAD)
+    with interpreted(90) if backend == "portable" else emulated(90) as run:
+        run.compile = True
+        results(lambda y: call("gated_delta_rule", y, backend=backend), x)
+        portable = [kernel for cache in scans.scan.device_caches.values() for kernel in cache[0].values()]
+    built = portable if backend == "portable" else [kernel for kernel in run.kernels if kernel.name == "native_scan"]
+    forward, backward = (disassemble(kernel.asm["cubin"]).count("FFMA") for kernel in built)
+    assert forward == backward
 
 
 @settings(max_examples=12)

@@ -17,7 +17,7 @@ _MAX_STRIDE = 2**24  # Offsets within a chunk are 32-bit.
 _MAX_PROGRAMS = 2**31 - 1
 _WORTH_A_STREAM = 2**17  # tokens times heads. Below it, the host sets the pace.
 _WORTH_MARGINS = 2**24  # elements of a result. Below it, zeros for the whole take less time than a launch.
-_OPTIONS = ("num_warps", "num_stages", "maxnreg")
+_OPTIONS = ("num_warps", "num_stages", "maxnreg", "enable_fp_fusion")
 
 
 def _by_token(x: Tensor) -> tuple[Tensor, int]:

@@ -105,7 +105,11 @@ def scan_config(kernel: str, x: Inputs, settings: Settings) -> Config:
     # Pipelined for tensor memory by Triton 3.6, these loops read an accumulator without waiting for its product.
     deep = () if x.q.dtype == torch.float32 or device.tensor_memory else (3, 2)
     stages = next((n for n in deep if _scan_bytes(kernel, x, block, n) <= device.shared_bytes), 1)
-    return {"BK": keys, "BV": block, "STAGES": stages, "num_warps": 8 if block == 128 else 4, "num_stages": 1}
+    config = {"BK": keys, "BV": block, "STAGES": stages, "num_warps": 8 if block == 128 else 4, "num_stages": 1}
+    if kernel == "scan" and x.b is not None and not x.decays_by_channel:
+        # A part starts from the forward build's state, so the backward's must round alike. LLVM would fuse them apart.
+        config["enable_fp_fusion"] = False
+    return config
 
 
 def _scan_bytes(kernel: str, x: Inputs, block: int, stages: int) -> int:
