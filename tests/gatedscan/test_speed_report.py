@@ -1,0 +1,44 @@
+"""benchmarks/recurrence_report.py and recurrence_tuning.py, which need no GPU."""
+
+import json
+import sys
+
+from support import ROOT
+
+sys.path.append(str(ROOT / "benchmarks"))
+import recurrence_report
+import recurrence_tuning
+
+
+def test_the_manuals_table_is_that_of_the_committed_rows():
+    times = recurrence_report.Times(ROOT / "results" / "gatedscan_times_h200.jsonl")
+    assert recurrence_report.table(times) in (ROOT / "docs" / "gatedscan-measurements.md").read_text()
+
+
+def test_a_ratio_counts_only_what_both_ran_and_says_so(tmp_path):
+    measured = [
+        ("gatedscan", "batch", "weak", {"both_ms": 99}),
+        ("gatedscan", "batch", "weak", {"both_ms": 1}),
+        ("gatedscan", "batch", "strong", {"both_ms": 4}),
+        ("fla", "batch", "weak", {"both_ms": 6}),
+        ("gatedscan", "long", "weak", {"both_ms": 50}),
+        ("fla", "long", "weak", {"refused": "no"}),
+    ]
+    rows = [dict(member="kda", library=who, case=case, decay=decay, **found) for who, case, decay, found in measured]
+    (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    times = recurrence_report.Times(path)
+    assert times.against_fla("kda", "gatedscan") == "**3.00x** (1 of 3)"
+    recurrence_report.plot(times, picture := tmp_path / "speed.png")
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_only_a_kernel_that_carries_the_state_keeps_its_smallest_blocks(tmp_path):
+    timings = [
+        ({"kwargs": {"BV": block}, "num_warps": warps, "num_stages": 2}, [ms])
+        for block, warps, ms in [(32, 2, 3.0), (32, 4, 2.0), (64, 4, 1.0)]
+    ]
+    for name in ("chunk_fwd_kernel_h", "chunk_fwd_kernel_o"):
+        (tmp_path / f"{name}.autotune.json").write_text(json.dumps({"configs_timings": timings}))
+    best, smallest = ({"BV": 64}, 4, 2), ({"BV": 32}, 4, 2)
+    wanted = {"chunk_fwd_kernel_h": [best, smallest], "chunk_fwd_kernel_o": [best]}
+    assert recurrence_tuning.shortlists(tmp_path) == wanted
