@@ -44,8 +44,13 @@ def _watched(tensors: Iterable[Tensor | None]) -> bool:
         or torch.jit.is_tracing()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
-        or any(y is not None and (type(y) is not Tensor or y.is_neg() or not torch._C._has_storage(y)) for y in tensors)
+        or any(y is not None and not _plain(y) for y in tensors)
     )
+
+
+def _plain(y: Tensor) -> bool:
+    """Whether its memory holds its values."""
+    return type(y) is Tensor and torch._C._has_storage(y) and not (y.is_neg() or y._is_zerotensor())
 
 
 def _forward(

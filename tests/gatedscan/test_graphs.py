@@ -49,6 +49,13 @@ def test_tensors_that_are_not_plain_reach_no_kernel_as_they_are():
         assert call("gla", each(FakeTensorMode().from_tensor, x))[0].shape == wanted.shape
 
 
+def test_a_gradient_of_zeros_that_has_no_memory():
+    x = each(torch.Tensor.requires_grad_, make("gla", T=5))
+    with interpreted():
+        output, final = call("gla", x)
+        assert not any(y.any() for y in torch.autograd.grad(output.sgn().sum() + final.sgn().sum(), [x.q, x.state]))
+
+
 def test_the_kernels_refuse_a_second_derivative():
     x = each(torch.Tensor.requires_grad_, make("gla", T=3))
     with interpreted(), pytest.raises(RuntimeError, match="no autograd formula"):

@@ -13,6 +13,7 @@ from recurrence_support import HEAD, MEMBERS, call, each, interpreted, make, nor
 from gatedscan.call import Settings
 from gatedscan.portable import plan
 from gatedscan.portable.kernels import scans
+from gatedscan.selftest.case import Case
 
 IN_PARTS = MEMBERS[:4]
 
@@ -28,19 +29,34 @@ def assert_parts_change_no_bit(member, x, **options):
 
     whole = results(function, x)
     with in_parts():
-        assert plan.starts_shape(x, Settings(options.get("cu_seqlens"), 0.3))[0] > 1
+        assert plan.starts_shape(x, Settings(options.get("cu_seqlens"), 0.3, backend="portable"))[0] > 1
         torch.testing.assert_close(results(function, x), whole, rtol=0, atol=0)
 
 
 @with_native(pytorch=False)
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("member", IN_PARTS)
-def test_parts_change_no_bit(member, packed, device):
+def test_parts_change_no_bit(member, packed, device, request):
+    options = {"backend": "native" if request.node.callspec.params["device"] in ("native", "emulated") else "portable"}
     if packed:
         x = make(member, T=400, N=4, device=device, **HEAD)
-        assert_parts_change_no_bit(member, x, cu_seqlens=torch.tensor([0, 30, 30, 330, 400], device=device))
+        options["cu_seqlens"] = torch.tensor([0, 30, 30, 330, 400], device=device)
     else:
-        assert_parts_change_no_bit(member, make(member, B=2, T=150, state=False, device=device, **HEAD))
+        x = make(member, B=2, T=150, state=False, device=device, **HEAD)
+    assert_parts_change_no_bit(member, x, **options)
+
+
+@pytest.mark.parametrize(("arch", "backend", "parts"), [(100, "auto", 0), (100, "native", 2), (90, "auto", 2)])
+def test_gdn_is_taken_whole_where_its_passes_have_different_scans(arch, backend, parts):
+    with in_parts(), interpreted(arch):
+        assert plan.starts_shape(make("gated_delta_rule"), Settings(None, 0.3, backend=backend))[0] == parts
+
+
+def test_the_self_test_tries_the_build_that_parts_take():
+    x, settings = make("gla", state=False, **HEAD), Settings(None, 0.3)
+    whole = Case.like(x, settings, False, 128)
+    with in_parts():
+        assert Case.like(x, settings, False, 128) == whole._replace(state="float32", d_final=True) != whole
 
 
 @pytest.mark.parametrize("backend", ["portable", pytest.param("native", marks=[pytest.mark.full, needs_gluon])])

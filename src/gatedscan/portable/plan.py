@@ -67,12 +67,15 @@ def starts_shape(x: Inputs, settings: Settings) -> tuple[int, ...]:
     """Of the first states of each sequence's parts, which the backward pass takes one at a time to hold fewer states.
 
     There are none if it takes them whole. A delta rule with a decay for each channel does: in parts, its factors and
-    its gradients would be needed at once, and they are larger than the saving.
+    its gradients would be needed at once, and they are larger than the saving. So does GDN where the two passes may
+    have different scans, or its bits would depend on the size of the batch.
     """
     sequences, heads, rows, columns = shape = state_shape(x, settings)
     chunks = slots(x, settings, chunk_size(x))
     large = chunks * heads * rows * columns >= _WORTH_PARTS and chunks >= _CHUNKS_FOR_PARTS * sequences
-    return 2 * state_halves(x) if large and not (x.decays_by_channel and x.b is not None) else 0, *shape
+    if large and x.b is not None:
+        large = not x.decays_by_channel and not (settings.backend == "auto" and gpu(x.q.device).tensor_memory)
+    return 2 * state_halves(x) if large else 0, *shape
 
 
 def state_halves(x: Inputs) -> int:

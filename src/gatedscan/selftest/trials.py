@@ -22,8 +22,8 @@ Result = dict[str, Any]
 
 
 def compare(case: Case) -> Result:
-    """Against the portable kernels."""
-    return _against_portable(case, _small(case))
+    """Against the portable kernels, and after their forward pass, as `auto` has it on Blackwell."""
+    return _against_portable(case, _small(case), portable.Stages())
 
 
 def check(case: Case) -> Result:
@@ -45,7 +45,7 @@ def check(case: Case) -> Result:
 def time(case: Case) -> Result:
     """The whole backward pass with each back end. They are compared too, as a race may need a busy GPU to show."""
     call = case.call([TIMED["tokens"]] * TIMED["batch"], TIMED["heads"], 1)
-    result = _against_portable(case, call)
+    result = _against_portable(case, call, _native(case))
     ways = {"native_ms": _native(case), "portable_ms": portable.Stages()}
     return result | {name: _milliseconds(_backward(call, way)) for name, way in ways.items()}
 
@@ -59,8 +59,8 @@ def _small(case: Case) -> Call:
     return case.call(_LENGTHS, -(-plan.gpu(torch.device(case.device)).multiprocessors // 4), 2)
 
 
-def _backward(call: Call, way: portable.Stages) -> Callable[[], list[Tensor]]:
-    kept = portable.forward(call.x, call.settings, way)[2]
+def _backward(call: Call, way: portable.Stages, forward: portable.Stages | None = None) -> Callable[[], list[Tensor]]:
+    kept = portable.forward(call.x, call.settings, forward or way)[2]
     return lambda: portable.backward(call.x, call.settings, kept, call.d_output, call.d_final, way)
 
 
@@ -69,9 +69,9 @@ def _twice(backward: Callable[[], list[Tensor]]) -> tuple[list[Tensor], bool]:
     return found, all(map(torch.equal, found, backward()))
 
 
-def _against_portable(case: Case, call: Call) -> Result:
+def _against_portable(case: Case, call: Call, forward: portable.Stages) -> Result:
     """The native kernels go first, or memory that they failed to write could still hold the portable ones' results."""
-    found, repeats = _twice(_backward(call, _native(case)))
+    found, repeats = _twice(_backward(call, _native(case), forward))
     errors = _errors(call, found, _backward(call, portable.Stages())())
     faults = _faults(errors, 2 * TOLERANCE, repeats)  # Each may be off, in opposite directions.
     return {"fault": ", ".join(faults) or None, "errors": errors}
