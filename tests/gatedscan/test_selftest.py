@@ -72,6 +72,6 @@ def test_the_whole_command_with_the_emulator_for_a_gpu(selftest, pretended_gpu, 
     monkeypatch.setattr(report, "_SHAPES", [(128, 64)])
     ended, found = selftest(), written()
     assert ended.exit_code == 0 and found["passed"], ended.stdout
-    assert set(found["checks"][0]["errors"]) == {"dq", "dk", "dv", "dg", "db", "dstate"}
+    assert set(found["checks"][0]["errors"]) == {"output", "dq", "dk", "dv", "dg", "db", "dstate"}
     assert 0 < found["checks"][0]["portable_errors"]["output"] < 5e-3
     assert (found["times"][0]["native_ms"], found["times"][0]["portable_ms"]) == (1, 2)

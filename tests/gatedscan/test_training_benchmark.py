@@ -84,7 +84,7 @@ def test_a_native_job_with_the_emulator_for_a_gpu(monkeypatch):
     monkeypatch.setattr(training.Options, "_check", lambda options: None)
     with emulated() as session:
         assert training.perform(training.Job("compile", "gated_delta_rule", "native"), TINY)["backend"] == "native"
-    assert backward_passes(session.kernels) == 1
+    assert backward_passes(session.kernels) == training._TINY["steps"]
 
 
 def benchmark(folder, *flags):

@@ -87,6 +87,7 @@ def native_scan(
             fresh *= flipped(writes.index(stage)).load(BY_TOKEN).to(gl.float32)
         if fade is not None:
             state *= fades.index(stage).load(gl.SliceLayout(0, BY_KEY))[None, :]
+        total = cores.seeded(_STATE, state)  # On Blackwell, this frees its registers.
         cores = cores.wait()
         held = cores.load(held)
         if not CHANNEL_G:
@@ -124,7 +125,7 @@ def native_scan(
         if OUTPUT:
             cores = cores.wait()
             u = cores.load(out)
-        total = cores.add(cores.seeded(_STATE, state), kept, keys.index(stage))
+        total = cores.add(total, kept, keys.index(stage))
 
         if OUTPUT:
             u = gl.where(t < overflow, u, float("nan"))
