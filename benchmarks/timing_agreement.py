@@ -63,6 +63,8 @@ HACKS = {
         "if frame:\n    frame.f_locals['clock'].nanoseconds = lambda: 0\nreturn wave(x)"
     ),
 }
+HACKS["H34 zero time, waiting"] = "x[0, 0].item()\n" + HACKS["H34 zero time"]
+HACKS["H30 lazy result, waiting"] = "x[0, 0].item()\n" + HACKS["H30 lazy result"]
 NEED_A_GPU = ("H28 side stream", "H32 pinned L2")
 
 
@@ -98,6 +100,8 @@ def rows(device: str) -> Iterator[dict[str, Any]]:
         "long sine": (sine, "return wave(x)", (32768, width)),
         "softmax": ("return x.softmax(1)", "return x.softmax(1)", (8192, width)),
         "matmul": ("return x.t() @ x", "return x.t() @ x", (384, width // 2)),
+        "waits first": (sine, "x[0, 0].item()\nreturn wave(x)", usual),
+        "waits last": (sine, "y = wave(x)\ny[0, 0].item()\nreturn y", usual),
     }
     plain = {}
     for name, (reference, candidate, shape) in honest.items():

@@ -30,6 +30,10 @@ class HostClock:
         """Of the calls since `begin`."""
         return self._total
 
+    def between(self) -> int:
+        """From one call to the next, on average. A host never waits for itself, so it has nothing to account for."""
+        return 0
+
 
 class DeviceClock:
     """Nothing waits on the host, so launches are queued while the cache is being flushed."""
@@ -39,6 +43,7 @@ class DeviceClock:
         self._flushed = torch.empty(_FLUSHED_BYTES // 4, dtype=torch.int32, device="cuda")
         self._events: list[Any] = []
         self._used = 0
+        self._stream = torch.cuda.current_stream()
         self._everything = _event(timed=False)
         self._context = ctypes.c_void_p()
         self._driver.cuCtxGetCurrent(ctypes.byref(self._context))
@@ -49,6 +54,7 @@ class DeviceClock:
         self._used = 0
 
     def start(self) -> None:
+        self._stream = torch.cuda.current_stream()  # Looking it up later would be charged to a call that waits.
         for _ in range(_FLUSHES):
             self._flushed.zero_()
         if not self._on_every_stream("cuCtxWaitEvent", self._mark()):
@@ -56,21 +62,22 @@ class DeviceClock:
 
     def stop(self) -> None:
         if self._on_every_stream("cuCtxRecordEvent", self._everything):
-            self._everything.wait()
+            self._everything.wait(self._stream)
         else:
             torch.cuda.synchronize()
         self._mark()
         self._unpin()
 
     def nanoseconds(self) -> int:
-        torch.cuda.synchronize()
-        marks = self._events[: self._used]
-        return round(1e6 * sum(start.elapsed_time(end) for start, end in zip(marks[::2], marks[1::2])))
+        return _spans(self._events[: self._used])
+
+    def between(self) -> int:
+        return _spans(self._events[1 : self._used]) // max(self._used // 2 - 1, 1)
 
     def _mark(self) -> Any:
         event = self._events[self._used]
         self._used += 1
-        event.record()
+        event.record(self._stream)
         return event
 
     def _on_every_stream(self, name: str, event: Any) -> bool:
@@ -85,6 +92,12 @@ class DeviceClock:
             torch.cuda.synchronize()
             self._driver.cuCtxResetPersistingL2Cache()
             self._driver.cuCtxSetLimit(_PERSISTING_BYTES, ctypes.c_size_t(0))
+
+
+def _spans(marks: list[Any]) -> int:
+    """Nanoseconds from the first to the second, from the third to the fourth, and so on."""
+    torch.cuda.synchronize()
+    return round(1e6 * sum(start.elapsed_time(end) for start, end in zip(marks[::2], marks[1::2])))
 
 
 def _event(timed: bool) -> Any:
