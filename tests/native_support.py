@@ -11,6 +11,7 @@ from recurrence_support import GPUS, interpreted
 from gatedscan import dispatch
 from gatedscan.native import plan
 
+SWEPT = ("linear_attn", "simple_gla")
 needs_gluon = pytest.mark.skipif(
     not triton.__version__.startswith(f"{plan.TRITON}."), reason=f"the native kernels need Triton {plan.TRITON}"
 )
@@ -22,13 +23,16 @@ def skip_unless_native_serves():
 
 
 def large(kernels):
-    """Those of the scans and the chunk stage. The others make only a warp's small products."""
+    """Those of the scans, the chunk stage and the sweeps. The others make only a warp's small products."""
     return [kernel for kernel in kernels if not kernel.name.endswith("matrices")]
 
 
 def backward_passes(kernels):
-    """How many ran both of their stages natively."""
-    return min(sum(kernel.name.endswith(stage) for kernel in kernels) for stage in ("reverse_scan", "gradients"))
+    """How many ran both of their stages natively, or followed a native forward sweep with three of their own."""
+    swept = sum(kernel.name == "native_sweep" for kernel in kernels) // 4
+    return swept + min(
+        sum(kernel.name.endswith(stage) for kernel in kernels) for stage in ("reverse_scan", "gradients")
+    )
 
 
 def with_native(emulated=True, pytorch=True):

@@ -10,7 +10,7 @@ from torch import Tensor
 from gatedscan.call import Inputs, Settings
 
 if TYPE_CHECKING:
-    from gatedscan.portable import Stages
+    from gatedscan.portable import Passes
     from gatedscan.selftest.case import Case
 
 _last: str | None = None
@@ -37,12 +37,12 @@ def check(x: Inputs, settings: Settings) -> None:
             raise NotImplementedError(f'backend="native" needs {refusal}')
 
 
-def forward_stages(x: Inputs, settings: Settings) -> "Stages":
+def for_forward(x: Inputs, settings: Settings) -> "Passes":
     """Only a backward pass runs the self-test, so Blackwell's forward is native only if that is asked for."""
-    return _stages(x, settings, lambda: False)[0]
+    return _passes(x, settings, lambda: False)[0]
 
 
-def stages(x: Inputs, settings: Settings, d_final: Tensor | None) -> "Stages":
+def for_backward(x: Inputs, settings: Settings, d_final: Tensor | None) -> "Passes":
     def passes_selftest() -> bool:
         from gatedscan.native import plan
         from gatedscan.selftest.case import Case
@@ -50,19 +50,19 @@ def stages(x: Inputs, settings: Settings, d_final: Tensor | None) -> "Stages":
         return _matches_portable(Case.like(x, settings, d_final is not None, plan.scan_block(x, settings)))
 
     global _last
-    found, _last = _stages(x, settings, passes_selftest)
+    found, _last = _passes(x, settings, passes_selftest)
     return found
 
 
-def _stages(x: Inputs, settings: Settings, trusted: Callable[[], bool]) -> tuple["Stages", str]:
+def _passes(x: Inputs, settings: Settings, trusted: Callable[[], bool]) -> tuple["Passes", str]:
     from gatedscan import portable
     from gatedscan.native import plan
 
     # Without tokens there is nothing for TMA to describe, and the portable scan just hands the state's gradient on.
     if x.v.numel() and _wants_native(x, settings, trusted):
-        from gatedscan.native.stages import Stages
+        from gatedscan.native import stages
 
-        return Stages(plan.scan_block(x, settings)), "native"
+        return stages.passes(x, plan.scan_block(x, settings)), "native"
     return portable.Stages(), "portable"
 
 

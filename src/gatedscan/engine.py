@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd import forward_ad
 
 from gatedscan import chunked, dispatch
 from gatedscan.call import Inputs, Settings, state_shape
@@ -17,24 +17,27 @@ from gatedscan.call import Inputs, Settings, state_shape
 
 def run(x: Inputs, settings: Settings, recurrent: bool) -> tuple[Tensor, Tensor | None]:
     """The arguments have been checked. `recurrent` picks the token-by-token kernel for the forward pass."""
-    if torch.compiler.is_compiling():
-        output, final, *_ = _forward_operator(*x, *settings, recurrent)
-    elif not _kernels_serve(x.q):
+    compiling, given = torch.compiler.is_compiling(), [y for y in x if y is not None]
+    if not compiling and not _kernels_serve(x.q):
         dispatch.without_kernels(settings)
         output, final = chunked.forward(x, settings)  # Plain autograd serves more of PyTorch than an operator does.
-    elif any(y is not None and unpack_dual(y).tangent is not None for y in x):
+    elif not compiling and _has_tangents(given):
         raise NotImplementedError("gatedscan's kernels have no forward-mode derivative; use backward(), or the CPU")
-    elif _watched((*x, settings.cu_seqlens)):
+    elif _watched((*given, settings.cu_seqlens)):
         output, final, *_ = _forward_operator(*x, *settings, recurrent)
-    elif torch.is_grad_enabled() and any(y is not None and y.requires_grad for y in x):
+    elif torch.is_grad_enabled() and any(y.requires_grad for y in given):
         output, final, *_ = _Recurrence.apply(*x, *settings, recurrent)
     else:
-        output, final, *_ = _forward(*x, *settings, recurrent)
+        output, final, _ = _in_kernels(x, settings, recurrent)
     return output, final if settings.final_state else None
 
 
 def _kernels_serve(q: Tensor) -> bool:
     return q.is_cuda
+
+
+def _has_tangents(tensors: list[Tensor]) -> bool:
+    return forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(y).tangent is not None for y in tensors)
 
 
 def _watched(tensors: Iterable[Tensor | None]) -> bool:
@@ -77,15 +80,18 @@ def _forward(
         dispatch.without_kernels(settings)
         output, final = chunked.forward(x, settings)
     else:
-        from gatedscan import portable  # Importing Triton is slow, and only a GPU needs it.
-
-        dispatch.check(x, settings)
-        if recurrent:
-            output, final = portable.decode(x, settings)
-        else:
-            output, final, kept = portable.forward(x, settings, dispatch.forward_stages(x, settings))
+        output, final, kept = _in_kernels(x, settings, recurrent)
     pairs, starts = kept or (q.new_empty(0), _no_state(v))
     return output, final if final_state and final is not None else _no_state(v), pairs, starts
+
+
+def _in_kernels(x: Inputs, settings: Settings, recurrent: bool) -> tuple[Tensor, Tensor | None, Any]:
+    from gatedscan import portable  # Importing Triton is slow, and only a GPU needs it.
+
+    dispatch.check(x, settings)
+    if recurrent:
+        return *portable.decode(x, settings), None
+    return dispatch.for_forward(x, settings).forward(x, settings)
 
 
 def _no_state(v: Tensor) -> Tensor:
@@ -100,12 +106,8 @@ def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     x, settings, recurrent = _unpack(arguments)
     pairs, starts = x.q.new_empty(0), _no_state(x.v)
     if _kernels_serve(x.q) and not recurrent:
-        from gatedscan.portable import plan
-
-        pairs, starts = (
-            pairs.new_empty(plan.matrices_shape(x, settings)),
-            starts.new_empty(plan.starts_shape(x, settings)),
-        )
+        pairs_shape, starts_shape = dispatch.for_forward(x, settings).kept_shapes(x, settings)
+        pairs, starts = pairs.new_empty(pairs_shape), starts.new_empty(starts_shape)
     final = _no_state(x.v).new_empty(state_shape(x, settings) if settings.final_state else 0)
     return x.v.new_empty(x.v.shape), final, pairs, starts
 
@@ -135,7 +137,7 @@ def _backward(
     from gatedscan import portable
 
     kept = None if pairs is None or starts is None else portable.Kept(pairs, starts)
-    return portable.backward(x, settings, kept, d_output, d_final, dispatch.stages(x, settings, d_final))
+    return dispatch.for_backward(x, settings, d_final).backward(x, settings, kept, d_output, d_final)
 
 
 _backward_operator = torch.library.custom_op("gatedscan::backward", _backward, mutates_args=())

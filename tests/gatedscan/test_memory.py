@@ -10,7 +10,6 @@ from recurrence_support import GPUS, MEMBERS, each, make
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gatedscan import portable
 from gatedscan.call import Settings
 from gatedscan.portable import plan
 from gatedscan.portable.launch import Launcher
@@ -35,7 +34,7 @@ class Allocations(TorchDispatchMode):
 
 
 def peak_mib(member, batch, length):
-    from gatedscan.native.stages import Stages
+    from gatedscan.native.stages import passes
 
     small = make(member, T=1, K=128, V=128, state=False)
     x = each(lambda y: torch.empty(batch, length, 32, *y.shape[3:], dtype=y.dtype, device="meta"), small)
@@ -45,8 +44,8 @@ def peak_mib(member, batch, length):
         mock.patch.object(Launcher, "run", lambda *_, **__: None),
         Allocations([*x, d_output]) as allocations,
     ):
-        results = portable.forward(x, settings, Stages(128))
-        portable.backward(x, settings, results[2], d_output, None, Stages(128))
+        results = passes(x, 128).forward(x, settings)
+        passes(x, 128).backward(x, settings, results[2], d_output, None)
     return allocations.peak / 2**20
 
 

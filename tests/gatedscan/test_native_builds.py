@@ -6,10 +6,9 @@ from unittest import mock
 import pytest
 import triton
 from descriptor_support import bad_descriptors, disassemble, leaking_pairs
-from native_support import backward_passes, large, needs_gluon
+from native_support import SWEPT, backward_passes, large, needs_gluon
 from recurrence_support import GPUS
 
-from gatedscan import portable
 from gatedscan.portable import plan
 from gatedscan.selftest.case import MEMBERS, Case
 from kernelvet.ptx import lint
@@ -26,7 +25,7 @@ OPTIONS = {
 def build(case, arch):
     import ptxemu
 
-    from gatedscan.native.stages import Stages
+    from gatedscan.native.stages import passes
 
     call = case.call([150, 70], 1, 2)
     with (
@@ -34,9 +33,8 @@ def build(case, arch):
         mock.patch.object(triton.JITFunction, "run"),
         ptxemu.compile_only(arch) as session,
     ):
-        stages = Stages(case.scan_block)
-        kept = portable.forward(call.x, call.settings, stages)[2]
-        portable.backward(call.x, call.settings, kept, call.d_output, call.d_final, stages)
+        way = passes(call.x, case.scan_block)
+        way.backward(call.x, call.settings, way.forward(call.x, call.settings)[2], call.d_output, call.d_final)
     assert backward_passes(session.kernels) == 1
     return session.kernels
 
@@ -44,11 +42,13 @@ def build(case, arch):
 def variants():
     members = [Case(member, device="cpu") for member in MEMBERS] + [Case("gated_delta_rule", device="cpu", g=None)]
     for member in members:
-        for values, block in SHAPES:
+        for values, block in SHAPES[:: 2 if member.member in SWEPT else 1]:  # A sweep takes all of V.
             for name, options in OPTIONS.items():
                 case = member._replace(values=values, scan_block=block, **options)
                 case = case._replace(g=member.g and case.g)
-                in_ci = case == member and member.g and member.member in ("gated_delta_rule", "kda", "gdn2")
+                in_ci = (
+                    case == member and member.g and member.member in ("simple_gla", "gated_delta_rule", "kda", "gdn2")
+                )
                 label = f"{case.member}{'' if case.g else '_without_g'}-{values}-{block}-{name}"
                 yield pytest.param(case, id=label, marks=() if in_ci else pytest.mark.full)
 

@@ -9,7 +9,8 @@ from unittest import mock
 
 import pytest
 import torch
-from native_support import needs_gluon
+from native_support import SWEPT, emulated, needs_gluon
+from recurrence_support import call, each, make, results
 
 from gatedscan import portable
 from gatedscan.portable import plan
@@ -65,19 +66,33 @@ class Twice:
 def gaps(case):
     from gatedscan.native.stages import Stages
 
-    call, twice = case.call([150, 70], 1, 2), Twice(Stages(case.scan_block))
-    with mock.patch.object(plan, "gpu", return_value=plan.gpu(call.x.q.device)._replace(multiprocessors=3)):
-        portable.backward(call.x, call.settings, None, call.d_output, call.d_final, twice)
+    made, twice = case.call([150, 70], 1, 2), Twice(Stages(case.scan_block))
+    with mock.patch.object(plan, "gpu", return_value=plan.gpu(made.x.q.device)._replace(multiprocessors=3)):
+        portable.Stages.backward(twice, made.x, made.settings, None, made.d_output, made.d_final)
     return twice.gaps
 
 
 @pytest.mark.parametrize("values", [64, 128])
-@pytest.mark.parametrize("member", MEMBERS)
+@pytest.mark.parametrize("member", [member for member in MEMBERS if member not in SWEPT])
 def test_the_emulator_agrees_with_the_gpu(member, values, record_property):
     """Sums are taken in another order, so a few results round the other way. Rounding them all is an error of 2e-3."""
     found = gaps(Case(member, values, values))
     record_property("relative error and share of equal elements", found)
     assert len(found) >= 6 and all(error < 5e-4 for error, _ in found.values()), found
+
+
+@pytest.mark.parametrize("values", [64, 128])
+@pytest.mark.parametrize("member", SWEPT)
+def test_so_do_the_sweeps(member, values, record_property):
+    x = make(member, K=128, V=values)
+    real = results(lambda y: call(member, y, backend="native"), each(torch.Tensor.cuda, x))
+    with emulated(90):
+        found = results(lambda y: call(member, y, backend="native"), x)
+    gaps = {
+        name: ((y.cpu().double() - found[name]).norm() / y.double().norm().cpu()).item() for name, y in real.items()
+    }
+    record_property("relative error", gaps)
+    assert max(gaps.values()) < 5e-4, gaps
 
 
 def memcheck(*arguments):

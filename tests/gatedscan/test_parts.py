@@ -7,7 +7,7 @@ import torch
 from descriptor_support import disassemble
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from native_support import emulated, needs_gluon, with_native
+from native_support import SWEPT, emulated, needs_gluon, with_native
 from recurrence_support import HEAD, MEMBERS, call, each, interpreted, make, normalising, results
 
 from gatedscan.call import Settings
@@ -33,9 +33,16 @@ def assert_parts_change_no_bit(member, x, **options):
         torch.testing.assert_close(results(function, x), whole, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("device", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("member", SWEPT)
+def test_parts_change_no_bit_where_only_the_portable_kernels_take_parts(member, packed, device, request):
+    test_parts_change_no_bit(member, packed, device, request)
+
+
 @with_native(pytorch=False)
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("member", IN_PARTS)
+@pytest.mark.parametrize("member", [member for member in IN_PARTS if member not in SWEPT])
 def test_parts_change_no_bit(member, packed, device, request):
     options = {"backend": "native" if request.node.callspec.params["device"] in ("native", "emulated") else "portable"}
     if packed:
@@ -94,9 +101,10 @@ def test_offsets_that_make_no_sense_touch_no_memory_but_ours(offsets, backend, m
     """The interpreter and the emulator fail on a stray access."""
     if backend == "native":
         monkeypatch.setattr("gatedscan.native.descriptors._PROBED", 0)  # Spare room would hide one.
-    x = make("simple_gla", N=3, K=128, V=64)
+    member = "gla" if backend == "native" else "simple_gla"
+    x = make(member, N=3, K=128, V=64)
     with in_parts(), emulated() if backend == "native" else interpreted():
-        found = results(lambda y: call("simple_gla", y, cu_seqlens=torch.tensor(offsets), backend=backend), x)
+        found = results(lambda y: call(member, y, cu_seqlens=torch.tensor(offsets), backend=backend), x)
     assert found["dq"].shape == x.q.shape
 
 

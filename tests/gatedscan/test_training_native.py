@@ -62,13 +62,13 @@ def test_three_steps_through_the_blackwell_code(member, record_property):
     + [("gated_delta_rule", 3, "decay"), ("gated_delta_rule", 4, "gates.beta")],
 )
 def test_one_gradient_that_is_a_twentieth_too_large_breaks_the_bound(member, index, weight, monkeypatch):
-    def faulty(*arguments, backward=portable.backward):
+    def faulty(*arguments, backward=portable.Stages.backward):
         gradients = backward(*arguments)
         gradients[index] *= 1.05
         return gradients
 
     wanted, _ = train(member, "auto", steps=1)
-    monkeypatch.setattr(portable, "backward", faulty)
+    monkeypatch.setattr(portable.Stages, "backward", faulty)
     with emulated(100):
         found, _ = train(member, "native", steps=1)
     assert relative_errors(found, wanted)[0, weight] > BOUND

@@ -1,4 +1,4 @@
-"""A chunk's matrices, the reverse scan and the chunk gradients, for Blackwell's and Hopper's tensor cores.
+"""The heaviest kernels again, for Blackwell's and Hopper's tensor cores.
 
-`plan` imports on any Triton. `stages` needs the release whose Gluon the kernels are written in.
+`plan` imports on any Triton. `stages` and `sweeps` need the release whose Gluon the kernels are written in.
 """

@@ -33,7 +33,12 @@ def refusal(x: Inputs, settings: Settings) -> str | None:
     return None
 
 
+def swept(x: Inputs) -> bool:
+    """Linear attention and SSD take sweeps, and the other members stages."""
+    return x.b is None and not x.decays_by_channel
+
+
 def scan_block(x: Inputs, settings: Settings) -> int:
     """Value channels for a program of the scan: all of them, unless halves would still each get a multiprocessor."""
     sequences, heads = state_shape(x, settings)[:2]
-    return x.v.shape[3] if 2 * sequences * heads > plan.gpu(x.q.device).multiprocessors else 64
+    return x.v.shape[3] if swept(x) or 2 * sequences * heads > plan.gpu(x.q.device).multiprocessors else 64

@@ -14,11 +14,17 @@ from gatedscan.native.kernels.forward_scan import native_scan
 from gatedscan.native.kernels.gradients import native_gradients
 from gatedscan.native.kernels.matrices import native_matrices
 from gatedscan.native.kernels.reverse_scan import native_reverse_scan
+from gatedscan.native.plan import swept
+from gatedscan.native.sweeps import Sweeps
 from gatedscan.portable import plan
 from gatedscan.portable.kernels import factors
 from gatedscan.portable.launch import Launcher
 
 _SMALL = {"num_warps": 4, "num_stages": 1}
+
+
+def passes(x: Inputs, scan_block: int) -> portable.Passes:
+    return Sweeps() if swept(x) else Stages(scan_block)
 
 
 class Stages(portable.Stages):
@@ -31,7 +37,7 @@ class Stages(portable.Stages):
         programs = launch.matrices_shape[0] * launch.named["HV"]
         if launch.x.decays_by_channel:
             launch.run(native_channel_matrices, programs, _SMALL, pairs=pairs)
-        elif pairs is None or launch.x.b is None:
+        elif pairs is None:
             super().prepare(launch, pairs)
         else:
             super().prepare(launch, None)
@@ -118,7 +124,7 @@ def _beta_row(x: Inputs) -> list[Any]:
 def _scan_rows(x: Inputs) -> list[Any]:
     if x.decays_by_channel:
         return _beta_row(x)
-    return [factors.TO_Q, factors.TO_KD, *([] if x.b is None else [factors.TO_E, factors.BETA])]
+    return [factors.TO_Q, factors.TO_KD, factors.TO_E, factors.BETA]
 
 
 def _chunk_rows(x: Inputs) -> list[Any]:

@@ -4,31 +4,71 @@
     backward    factors, scan (for the states), reverse_scan, gradients or channel_gradients, to_key_heads
 
 No two programs write one element, so there are no atomics. A large call takes its sequences in parts, which changes no
-bit of any result.
+bit as long as both passes' scans round alike.
 """
 
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from gatedscan.call import L2_EPSILON, Inputs, Settings, state_shape
+from gatedscan.call import L2_EPSILON, Inputs, Settings
 from gatedscan.portable import plan
-from gatedscan.portable.kernels import channel_gradients, decay, factors, gradients, heads, matrices, recurrent, scans
+from gatedscan.portable.kernels import channel_gradients, decay, factors, gradients, matrices, recurrent, scans
 from gatedscan.portable.launch import Launcher, dense
 
 
 class Kept(NamedTuple):
     pairs: Tensor  # the chunks' matrices
-    starts: Tensor  # see `plan.starts_shape`
+    starts: Tensor  # float32 states from which the backward pass can start inside a sequence
+
+
+class Passes(Protocol):
+    """A way to run a call in chunks."""
+
+    def kept_shapes(self, x: Inputs, settings: Settings) -> tuple[tuple[int, ...], tuple[int, ...]]: ...
+
+    def forward(self, x: Inputs, settings: Settings) -> tuple[Tensor, Tensor | None, Kept]:
+        """The output, the final state if it is wanted, and what the backward pass can use."""
+
+    def backward(
+        self, x: Inputs, settings: Settings, kept: Kept | None, d_output: Tensor, d_final: Tensor | None
+    ) -> list[Tensor]:
+        """A gradient for each input that is given, in their order."""
 
 
 class Stages:
-    """The stages that another back end may replace."""
+    """The passes in stages, the last four of which another back end may replace."""
 
     works_in_place = False  # whether `gradients` may write dq over U, and dv over dR
+
+    def kept_shapes(self, x: Inputs, settings: Settings) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return plan.matrices_shape(x, settings), plan.starts_shape(x, settings)
+
+    def forward(self, x: Inputs, settings: Settings) -> tuple[Tensor, Tensor | None, Kept]:
+        launch = Launcher(x, settings)
+        launch.named["pairs"] = pairs = _prepare(launch, self, None)
+        output, final = launch.results()
+        starts = x.v.new_empty(plan.starts_shape(x, settings), dtype=torch.float32)
+        arguments: dict[str, Any] = {"output": output, "states": None, "U": None, "bits": _bits(starts)}
+        for part, (before, after) in enumerate(pairwise(_relay(launch.named["initial"], starts, final))):
+            self.scan(launch, part=part, initial=before, final=after, **arguments)
+        return output, final, Kept(pairs, starts)
+
+    def backward(
+        self, x: Inputs, settings: Settings, kept: Kept | None, d_output: Tensor, d_final: Tensor | None
+    ) -> list[Tensor]:
+        launch = Launcher(x, settings)
+        pairs, starts = kept or (None, x.v.new_empty(0, dtype=torch.float32))
+        launch.named.update(pairs=_prepare(launch, self, pairs), d_output=d_output.contiguous())
+        d_initial = None if x.state is None else (starts if len(starts) else x.state).new_empty(x.state.shape)
+        found = _through_parts(launch, self, starts, _relay(dense(d_final), torch.empty_like(starts), d_initial))
+        for name in "qk":
+            found[f"d{name}"] = launch.to_key_heads(name, found[f"d{name}"])
+        by_token = [found[f"d{name}"] for name in "qkvgbw" if f"d{name}" in found]
+        return by_token if d_initial is None or x.state is None else [*by_token, d_initial.to(x.state.dtype)]
 
     def prepare(self, launch: Launcher, pairs: Tensor | None) -> None:
         """Fills in the factors, and the chunks' matrices if there is room for them."""
@@ -53,39 +93,12 @@ class Stages:
         launch.over_chunks(kernel, **tensors)
 
 
-def forward(x: Inputs, settings: Settings, stages: Stages) -> tuple[Tensor, Tensor | None, Kept]:
-    """The output, the final state if it is wanted, and what the backward pass can use."""
-    launch = Launcher(x, settings)
-    launch.named["pairs"] = pairs = _prepare(launch, stages, None)
-    output, final = _results(launch)
-    starts = x.v.new_empty(plan.starts_shape(x, settings), dtype=torch.float32)
-    arguments: dict[str, Any] = {"output": output, "states": None, "U": None, "bits": _bits(starts)}
-    for part, (before, after) in enumerate(pairwise(_relay(launch.named["initial"], starts, final))):
-        stages.scan(launch, part=part, initial=before, final=after, **arguments)
-    return output, final, Kept(pairs, starts)
-
-
 def decode(x: Inputs, settings: Settings) -> tuple[Tensor, Tensor | None]:
-    """The same a token at a time, which keeps nothing."""
+    """The forward pass a token at a time, which keeps nothing."""
     launch = Launcher(x, settings)
-    output, final = _results(launch)
+    output, final = launch.results()
     launch.over_states(recurrent.recurrent, plan.recurrent_config(x), output=output, final=final)
     return output, final
-
-
-def backward(
-    x: Inputs, settings: Settings, kept: Kept | None, d_output: Tensor, d_final: Tensor | None, stages: Stages
-) -> list[Tensor]:
-    """A gradient for each input that is given, in their order."""
-    launch = Launcher(x, settings)
-    pairs, starts = kept or (None, x.v.new_empty(0, dtype=torch.float32))
-    launch.named.update(pairs=_prepare(launch, stages, pairs), d_output=d_output.contiguous())
-    d_initial = None if x.state is None else (starts if len(starts) else x.state).new_empty(x.state.shape)
-    found = _through_parts(launch, stages, starts, _relay(dense(d_final), torch.empty_like(starts), d_initial))
-    for name in "qk":
-        found[f"d{name}"] = _to_key_heads(launch, name, found[f"d{name}"])
-    by_token = [found[f"d{name}"] for name in "qkvgbw" if f"d{name}" in found]
-    return by_token if d_initial is None or x.state is None else [*by_token, d_initial.to(x.state.dtype)]
 
 
 def _through_parts(launch: Launcher, stages: Stages, starts: Tensor, d_ends: list[Tensor | None]) -> dict[str, Tensor]:
@@ -137,12 +150,6 @@ def _relay(first: Tensor | None, room: Tensor, last: Tensor | None) -> list[Tens
     return [*room, torch.empty_like(entry) if last is None else last]
 
 
-def _results(launch: Launcher) -> tuple[Tensor, Tensor | None]:
-    x, settings = launch.x, launch.settings
-    final = x.v.new_empty(state_shape(x, settings), dtype=torch.float32) if settings.final_state else None
-    return launch.per_token(x.v.shape, x.v.dtype), final
-
-
 def _prepare(launch: Launcher, stages: Stages, kept: Tensor | None) -> Tensor:
     """Names what the scans will read as Q, E and Kd. Returns the matrices, which it makes unless they were kept."""
     x, named = launch.x, launch.named
@@ -151,8 +158,7 @@ def _prepare(launch: Launcher, stages: Stages, kept: Tensor | None) -> Tensor:
         for name, raw in (("q", x.q.float()), ("k", x.k.float())):
             launch.give(name, (raw * (raw.square().sum(-1, keepdim=True) + L2_EPSILON).rsqrt()).half())
         named["L2NORM"] = False
-    named["table"] = launch.per_chunk(factors.ROWS.value, named["C"], dtype=torch.float32)
-    named["fade"] = None if x.g is None else launch.per_chunk(named["K"], dtype=torch.float32)
+    launch.make_tables()
     if x.decays_by_channel:
         shape, stride = (*x.v.shape[:3], named["K"]), named["HV"] * named["K"]
         named.update(Q=x.q.new_empty(shape), Kd=x.q.new_empty(shape), E=None if x.b is None else x.q.new_empty(shape))
@@ -163,14 +169,3 @@ def _prepare(launch: Launcher, stages: Stages, kept: Tensor | None) -> Tensor:
     pairs = x.q.new_empty(launch.matrices_shape) if kept is None else kept
     stages.prepare(launch, pairs if kept is None else None)
     return pairs
-
-
-def _to_key_heads(launch: Launcher, name: str, parts: Tensor) -> Tensor:
-    x, named = launch.x, launch.named
-    if named["group"] == 1 and not launch.settings.l2norm:
-        return parts
-    gradient, config, vectors = x.q.new_empty(x.q.shape), plan.heads_config(x), x.q.shape[:3].numel()
-    launch.give("x", getattr(x, name))
-    own = {"parts": parts, "gradient": gradient, "L2NORM": launch.settings.l2norm}
-    launch.run(heads.to_key_heads, -(-vectors // config["ROWS"]), config, vectors=vectors, **own)
-    return gradient

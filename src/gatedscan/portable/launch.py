@@ -11,6 +11,8 @@ from torch import Tensor
 
 from gatedscan.call import Inputs, Settings, state_shape
 from gatedscan.portable import builds, plan
+from gatedscan.portable.kernels import factors
+from gatedscan.portable.kernels.heads import to_key_heads
 from gatedscan.portable.kernels.margins import clear_margins
 
 _MAX_STRIDE = 2**24  # Offsets within a chunk are 32-bit.
@@ -88,6 +90,28 @@ class Launcher:
 
     def per_chunk(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.x.q.new_empty(*self.matrices_shape[:2], *shape, dtype=dtype)
+
+    def results(self) -> tuple[Tensor, Tensor | None]:
+        """Room for the output, and for the final state if it is wanted."""
+        x, settings = self.x, self.settings
+        final = x.v.new_empty(state_shape(x, settings), dtype=torch.float32) if settings.final_state else None
+        return self.per_token(x.v.shape, x.v.dtype), final
+
+    def make_tables(self) -> None:
+        """Room for what `factors` says of each chunk."""
+        self.named["table"] = self.per_chunk(factors.ROWS.value, self.named["C"], dtype=torch.float32)
+        self.named["fade"] = None if self.x.g is None else self.per_chunk(self.named["K"], dtype=torch.float32)
+
+    def to_key_heads(self, name: str, parts: Tensor) -> Tensor:
+        """The gradient of q or k, from each value head's gradient of the normalised vector."""
+        x = self.x
+        if self.named["group"] == 1 and not self.settings.l2norm:
+            return parts
+        gradient, config, vectors = x.q.new_empty(x.q.shape), plan.heads_config(x), x.q.shape[:3].numel()
+        self.give("x", getattr(x, name))
+        own = {"parts": parts, "gradient": gradient, "L2NORM": self.settings.l2norm}
+        self.run(to_key_heads, -(-vectors // config["ROWS"]), config, vectors=vectors, **own)
+        return gradient
 
     @contextlib.contextmanager
     def meanwhile(self, scan: Callable[[], None]) -> Iterator[None]:

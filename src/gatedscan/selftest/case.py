@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gatedscan.call import Inputs, Settings, state_shape
+from gatedscan.native.plan import swept
 from gatedscan.portable import plan
 
 MEMBERS = ("linear_attn", "simple_gla", "gla", "gated_delta_rule", "kda", "gdn2")
@@ -45,7 +46,7 @@ class Case(NamedTuple):
         g, b, w, state, cu_seqlens = (
             None if y is None else str(y.dtype).removeprefix("torch.") for y in (*x[3:], settings.cu_seqlens)
         )
-        if plan.starts_shape(x, settings)[0]:  # Parts hand states on, whether or not the caller has any.
+        if not swept(x) and plan.starts_shape(x, settings)[0]:  # Parts hand states on, even if the caller has none.
             state, d_final = "float32", True
         options = (d_final, settings.l2norm, settings.v_first)
         return cls(member, x.v.shape[3], scan_block, str(x.q.device), g, b, w, state, cu_seqlens, *options)

@@ -29,29 +29,33 @@ def compare(case: Case) -> Result:
 def check(case: Case) -> Result:
     """Against float64. So are the portable kernels, which are what `auto` falls back on."""
     call = _small(case)
-    found, repeats = _twice(_backward(call, _native(case)))
     wide = call.x._replace(**{name: y.double() for name, y in call.x._asdict().items() if y is not None})
     d_final = None if call.d_final is None else call.d_final.double()
     truth = chunked.backward(wide, call.settings, call.d_output.double(), d_final)
-    errors = _errors(call, found, truth)
-    others = _errors(call, _backward(call, portable.Stages())(), truth)
-    output = chunked.forward(wide, call.settings)[0]
-    for way, results in ((_native(case), errors), (portable.Stages(), others)):
-        results["output"] = _relative_error(portable.forward(call.x, call.settings, way)[0], output)
-    faults = _faults(errors, TOLERANCE, repeats) + [f"the portable {fault}" for fault in _faults(others, TOLERANCE)]
+    true_output = chunked.forward(wide, call.settings)[0]
+
+    def against_truth(way: portable.Passes) -> tuple[dict[str, float | None], list[str]]:
+        output, _, kept = way.forward(call.x, call.settings)
+        found, repeats = _twice(lambda: way.backward(call.x, call.settings, kept, call.d_output, call.d_final))
+        errors = _errors(call, found, truth) | {"output": _relative_error(output, true_output)}
+        return errors, _faults(errors, TOLERANCE, repeats)
+
+    errors, faults = against_truth(_native(case, call))
+    others, other_faults = against_truth(portable.Stages())
+    faults += [f"the portable {fault}" for fault in other_faults]
     return {"fault": ", ".join(faults) or None, "errors": errors, "portable_errors": others}
 
 
 def time(case: Case) -> Result:
     """The whole backward pass with each back end. They are compared too, as a race may need a busy GPU to show."""
     call = case.call([TIMED["tokens"]] * TIMED["batch"], TIMED["heads"], 1)
-    result = _against_portable(case, call, _native(case))
-    ways = {"native_ms": _native(case), "portable_ms": portable.Stages()}
+    result = _against_portable(case, call, _native(case, call))
+    ways = {"native_ms": _native(case, call), "portable_ms": portable.Stages()}
     return result | {name: _milliseconds(_backward(call, way)) for name, way in ways.items()}
 
 
-def _native(case: Case) -> portable.Stages:
-    return stages.Stages(case.scan_block)
+def _native(case: Case, call: Call) -> portable.Passes:
+    return stages.passes(call.x, case.scan_block)
 
 
 def _small(case: Case) -> Call:
@@ -59,9 +63,9 @@ def _small(case: Case) -> Call:
     return case.call(_LENGTHS, -(-plan.gpu(torch.device(case.device)).multiprocessors // 4), 2)
 
 
-def _backward(call: Call, way: portable.Stages, forward: portable.Stages | None = None) -> Callable[[], list[Tensor]]:
-    kept = portable.forward(call.x, call.settings, forward or way)[2]
-    return lambda: portable.backward(call.x, call.settings, kept, call.d_output, call.d_final, way)
+def _backward(call: Call, way: portable.Passes, forward: portable.Passes | None = None) -> Callable[[], list[Tensor]]:
+    kept = (forward or way).forward(call.x, call.settings)[2]
+    return lambda: way.backward(call.x, call.settings, kept, call.d_output, call.d_final)
 
 
 def _twice(backward: Callable[[], list[Tensor]]) -> tuple[list[Tensor], bool]:
@@ -69,9 +73,9 @@ def _twice(backward: Callable[[], list[Tensor]]) -> tuple[list[Tensor], bool]:
     return found, all(map(torch.equal, found, backward()))
 
 
-def _against_portable(case: Case, call: Call, forward: portable.Stages) -> Result:
+def _against_portable(case: Case, call: Call, forward: portable.Passes) -> Result:
     """The native kernels go first, or memory that they failed to write could still hold the portable ones' results."""
-    found, repeats = _twice(_backward(call, _native(case), forward))
+    found, repeats = _twice(_backward(call, _native(case, call), forward))
     errors = _errors(call, found, _backward(call, portable.Stages())())
     faults = _faults(errors, 2 * TOLERANCE, repeats)  # Each may be off, in opposite directions.
     return {"fault": ", ".join(faults) or None, "errors": errors}
@@ -82,7 +86,7 @@ def _errors(call: Call, found: list[Tensor], wanted: list[Tensor]) -> dict[str, 
     return {name: _relative_error(*pair) for name, *pair in zip(names, found, wanted, strict=True)}
 
 
-def _faults(errors: dict[str, float | None], tolerance: float, repeats: bool = True) -> list[str]:
+def _faults(errors: dict[str, float | None], tolerance: float, repeats: bool) -> list[str]:
     faults = [f"{name} is not finite" for name, error in errors.items() if error is None]
     faults += [f"{name} is off by {error:.1e}" for name, error in errors.items() if error and error > tolerance]
     return faults if faults or repeats else ["two runs differ"]

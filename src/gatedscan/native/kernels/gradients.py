@@ -1,4 +1,4 @@
-"""The chunk stage where channels decay alike, or not at all. `portable.kernels.gradients` has the equations.
+"""A delta rule's chunk stage, where channels decay alike or not at all. `portable.kernels.gradients` has the equations.
 
 Tiles have a token in each row, and each of two warp groups takes half of the columns. A chunk has two parts: the
 products over value channels, then those with q and k. Each part's tiles are fetched during the other.
@@ -54,9 +54,9 @@ def _row_sums(x, layout: gl.constexpr):
 
 @gluon.jit(do_not_specialize=["places", "T", "N", "HV", "group", "part", "bits"])
 def native_gradients(
-    q, k, v, U, dR, d_output, states, d_states, lost, d_lost, table, fade, dq, dk, dv, dg, db, offsets,
+    q, k, v, U, dR, d_output, states, d_states, table, fade, dq, dk, dv, dg, db, offsets,
     v_stride, scale, places, T, N, HV, group, part, bits,
-    V: gl.constexpr, ROWS: gl.constexpr, HALVES: gl.constexpr, ERASE: gl.constexpr, BLACKWELL: gl.constexpr,
+    V: gl.constexpr, ROWS: gl.constexpr, BLACKWELL: gl.constexpr,
 ):  # fmt: skip
     cores = tensor_cores(BLACKWELL)
     DECAYS: gl.constexpr = dg is not None
@@ -64,7 +64,7 @@ def native_gradients(
     WIDE: gl.constexpr = cores.layout(C, K)
     i, j = transfers.indices(C, C, SQUARE)
 
-    buffers = values.room(V, ERASE)
+    buffers = values.room(V, True)
     d_out, u, d_r, state, d_state = buffers
     queries = transfers.room([C, K])
     keys = transfers.room([C, K])
@@ -78,32 +78,30 @@ def native_gradients(
 
     sources = (d_output, U, dR, states, d_states)
     batch = (places, offsets, T, N, HV, part, bits)
-    values.fetch(buffers, sources, table, 0, gl.program_id(0), batch, arrived.index(0), HALVES)
+    values.fetch(buffers, sources, table, 0, gl.program_id(0), batch, arrived.index(0), 1)
     _fetch_keys(queries, keys, q, k, gl.program_id(0), batch, group, arrived.index(1))
     stage = gl.to_tensor(0)
     for turn in tl.range(gl.program_id(0), places, gl.num_programs(0), disable_licm=True):
         chunk = values.locate(turn, batch)
         place, head, token, count = chunk
         following = turn + gl.num_programs(0)
-        if ERASE:
-            written = values.load_tokens(v, chunk, v_stride, V)
+        written = values.load_tokens(v, chunk, v_stride, V)
 
         mbarrier.wait(arrived.index(0), stage)
         d_a = cores.product(_WITH_Q, d_out, flipped(u))
-        if ERASE:
-            d_l = cores.product(_WITH_E, d_r, flipped(u))
-            write = table.down(stage, factors.BETA, values.coalesced(V))
-            d_beta = _row_sums(values.through_writes(d_r, written, write, dv, chunk, HV), SQUARE)
-            d_e = cores.product(_D_E, d_r, state)
+        d_l = cores.product(_WITH_E, d_r, flipped(u))
+        write = table.down(stage, factors.BETA, values.coalesced(V))
+        d_beta = _row_sums(values.through_writes(d_r, written, write, dv, chunk, HV), SQUARE)
+        d_e = cores.product(_D_E, d_r, state)
         d_q = cores.product(_D_Q, d_out, state)
         d_k = cores.product(_D_K, u, d_state)
         if DECAYS:
-            d_whole = gl.sum(gl.sum(values.fade_terms(state, d_state, lost, d_lost, turn, HALVES), 1), 0)
+            d_whole = gl.sum(gl.sum(values.fade_terms(state, d_state, None, None, turn, 1), 1), 0)
             d_whole *= gl.load(fade + place * K)
         cores = cores.wait()
         d_q, d_k = cores.load(d_q), cores.load(d_k)
         transfers.reclaim(0)
-        values.fetch(buffers, sources, table, stage ^ 1, following, batch, arrived.index(0), HALVES)
+        values.fetch(buffers, sources, table, stage ^ 1, following, batch, arrived.index(0), 1)
 
         mbarrier.wait(arrived.index(1), stage)
 
@@ -120,20 +118,18 @@ def native_gradients(
         if DECAYS:
             d_since *= q_norm
             d_until *= k_norm
-        if ERASE:
-            beta = table.vector(stage, factors.BETA, gl.SliceLayout(1, SQUARE))
-            d_e = cores.load(d_e) * -since
-            d_erased = _row_sums(d_e * keys.load(WIDE).to(gl.float32), SQUARE) * k_norm
-            d_beta += d_erased
-            d_k += d_e * table.down(stage, factors.BETA, WIDE)
-            if DECAYS:
-                d_since += d_erased * beta
+        beta = table.vector(stage, factors.BETA, gl.SliceLayout(1, SQUARE))
+        d_e = cores.load(d_e) * -since
+        d_erased = _row_sums(d_e * keys.load(WIDE).to(gl.float32), SQUARE) * k_norm
+        d_beta += d_erased
+        d_k += d_e * table.down(stage, factors.BETA, WIDE)
+        if DECAYS:
+            d_since += d_erased * beta
 
         # What came through the pairs.
         d_a = cores.load(d_a)
-        if ERASE:
-            d_l = -cores.load(d_l)
-            kk = cores.product(_WITH_E, keys, flipped(keys))
+        d_l = -cores.load(d_l)
+        kk = cores.product(_WITH_E, keys, flipped(keys))
         if DECAYS:
             qk = cores.product(_WITH_Q, queries, flipped(keys))
         between = _between(table, stage, SQUARE) if DECAYS else 1.0
@@ -141,18 +137,16 @@ def native_gradients(
         d_a = gl.where(i >= j, d_a * between, 0.0)
         squares.index(_A_FOR_Q).store((d_a * earlier_norm).to(gl.bfloat16))
         squares.index(_A_FOR_K).store((d_a * q_norm[:, None]).to(gl.bfloat16))
-        if DECAYS or ERASE:
-            cores = cores.wait()
+        cores = cores.wait()
         if DECAYS:
             terms = d_a * cores.load(qk) * q_norm[:, None] * earlier_norm
-        if ERASE:
-            d_l = gl.where(i > j, d_l * between, 0.0)
-            squares.index(_L_FOR_E).store((d_l * beta[:, None] * earlier_norm).to(gl.bfloat16))
-            squares.index(_L_FOR_K).store((d_l * (beta * k_norm)[:, None]).to(gl.bfloat16))
-            kk = cores.load(kk) * d_l * k_norm[:, None] * earlier_norm
-            values.store_per_token(db, chunk, HV, d_beta + gl.sum(kk, 1))
-            if DECAYS:
-                terms += kk * beta[:, None]
+        d_l = gl.where(i > j, d_l * between, 0.0)
+        squares.index(_L_FOR_E).store((d_l * beta[:, None] * earlier_norm).to(gl.bfloat16))
+        squares.index(_L_FOR_K).store((d_l * (beta * k_norm)[:, None]).to(gl.bfloat16))
+        kk = cores.load(kk) * d_l * k_norm[:, None] * earlier_norm
+        values.store_per_token(db, chunk, HV, d_beta + gl.sum(kk, 1))
+        if DECAYS:
+            terms += kk * beta[:, None]
         if DECAYS:
             parts = halves(terms)
             for half in gl.static_range(2):
@@ -161,9 +155,8 @@ def native_gradients(
 
         d_q = cores.add(cores.seeded(_D_Q, d_q), squares.index(_A_FOR_Q), keys)
         d_k = cores.add(cores.seeded(_D_K, d_k), flipped(squares.index(_A_FOR_K)), queries)
-        if ERASE:
-            d_k = cores.add(d_k, squares.index(_L_FOR_E), keys)
-            d_k = cores.add(d_k, flipped(squares.index(_L_FOR_K)), keys)
+        d_k = cores.add(d_k, squares.index(_L_FOR_E), keys)
+        d_k = cores.add(d_k, flipped(squares.index(_L_FOR_K)), keys)
         if DECAYS:
             spanning = cores.product(_WITH_Q, from_row_on, flipped(squares.index(_TERMS)))
             spanning = cores.add(spanning, from_row_on, flipped(squares.index(_TERMS + 1)))
