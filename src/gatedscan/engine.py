@@ -17,6 +17,7 @@ from gatedscan.call import Inputs, Settings, state_shape
 
 def run(x: Inputs, settings: Settings, recurrent: bool) -> tuple[Tensor, Tensor | None]:
     """The arguments have been checked. `recurrent` picks the token-by-token kernel for the forward pass."""
+    final: Tensor | None
     compiling, given = torch.compiler.is_compiling(), [y for y in x if y is not None]
     if not compiling and not _kernels_serve(x.q):
         dispatch.without_kernels(settings)
