@@ -44,7 +44,8 @@ from gatedscan.training.trainer import Trainer
 # Every sequence has more than one chunk.
 _SHARED = {"heads": 4, "head_size": 128, "dtype": "bfloat16", "learning_rate": 3e-3}
 _SIZES: dict[str, dict[str, Any]] = {
-    "text": {"steps": 500, "batch": 8, "length": 256, "width": 256, "depth": 2},
+    # At 3e-3, the PyTorch path ends up to 2% from itself if its first weights are moved by 1e-5 of their size.
+    "text": {"steps": 500, "batch": 8, "length": 256, "width": 256, "depth": 2, "learning_rate": 1e-3},
     "recall": {"steps": 600, "batch": 32, "length": 96, "width": 128, "depth": 1},
     "speed": {"steps": 13, "batch": 4, "length": 8192, "width": 1024, "depth": 2, "heads": 32},
 }

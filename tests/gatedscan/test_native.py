@@ -45,7 +45,7 @@ def test_the_blackwell_code_gives_every_gradient(member, record_property):
         found = errors(member, three_chunks(member), backend="native", **normalising(member))
     record_property("errors", found)
     assert max(found.values()) <= 5e-3, found
-    launches = 2 if member == "gla" else 4
+    launches = 4 if member in DELTA_RULES else 2 if member == "gla" else 6
     assert ["tcgen05.mma" in kernel.asm["ptx"] for kernel in large(session.kernels)] == [True] * launches
 
 

@@ -43,9 +43,10 @@ def test_states_cross_segments_both_ways():
 @pytest.mark.parametrize("member", SWEPT)
 def test_packed_sequences_that_end_on_a_segment_or_beside_one(member, device):
     x = make(member, T=560, HV=2, N=5, K=128, V=64, device=device)
-    x = x._replace(g=None if x.g is None else x.g / 5, state=x.state.mT.bfloat16())
+    options = {} if x.g is None else {"state_v_first": True}  # Linear attention has no such option.
+    x = x._replace(state=x.state.bfloat16()) if x.g is None else x._replace(g=x.g / 5, state=x.state.mT)
     offsets = torch.tensor([3, 3, 259, 388, 389, 550], device=device)
-    assert_right(member, x, backend="native", cu_seqlens=offsets, state_v_first=True, scale=-0.3)
+    assert_right(member, x, backend="native", cu_seqlens=offsets, scale=-0.3, **options)
 
 
 @pytest.mark.parametrize("member", SWEPT)

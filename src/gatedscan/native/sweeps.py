@@ -3,7 +3,7 @@
     forward     factors, boundaries, sweep
     backward    factors, sweep for dq, boundaries, sweeps for dk and dv, add_shares, to_key_heads
 
-Without a decay there are no factors or shares. `boundaries` runs only for several segments, or for a state at the end.
+Without a decay there are no factors or shares. The boundaries are only for several segments, or a state at the end.
 """
 
 from typing import Any
@@ -20,7 +20,6 @@ from gatedscan.portable.kernels import factors
 from gatedscan.portable.launch import Launcher, dense
 
 SEGMENT = 2048  # tokens. It is fixed, so that no result depends on the batch.
-_BOUNDARIES = {"BLOCK": 64, "STAGES": 4, "num_warps": 4, "num_stages": 1}
 _ROWS = sum(1 << row.value for row in (factors.G_HIGH, factors.G_LOW, factors.UNTIL, factors.TO_Q))
 _ROLES = {"o": ("q", "k", "v"), "dq": ("dO", "v", "k"), "dk": ("v", "dO", "q"), "dv": ("k", "q", "dO")}
 
@@ -76,16 +75,24 @@ def _marks_shape(x: Inputs, settings: Settings) -> tuple[int, ...]:
     return x.v.shape[0] * x.v.shape[1] // SEGMENT, *state_shape(x, settings)[1:]
 
 
-def _marks(launch: Launcher, y: str, z: str, first: Tensor | None, last: Tensor | None) -> Tensor:
+def _marks(launch: Launcher, y: str, z: str, outer: Tensor | None, last: Tensor | None) -> Tensor:
     named = launch.named
     marks = launch.x.v.new_empty(_marks_shape(launch.x, launch.settings), dtype=torch.float32)
     if last is not None or named["T"] > SEGMENT:
-        # Pipelined for tensor memory by Triton 3.6, the loop reads an accumulator without waiting for its product.
-        config = _BOUNDARIES | {"STAGES": 1} if named["BLACKWELL"] else _BOUNDARIES
-        blocks = named["K"] * named["V"] // config["BLOCK"] ** 2
-        sources = {"y": named[y], "z": named[z], "y_stride": named[f"{y}_stride"], "z_stride": named[f"{z}_stride"]}
-        states = {"first": first, "marks": marks, "last": last, "BACKWARDS": y == "q"}
-        launch.run(segments.boundaries, named["N"] * named["HV"] * blocks, config, **sources, **states)
+        block = segments.BLOCK.value
+        launch.run(
+            segments.native_boundaries,
+            named["N"] * named["HV"] * named["K"] * named["V"] // block**2,
+            {"num_warps": 4, "num_stages": 1},
+            y=descriptors.tokens(named[y], block, named[f"{y}_stride"]),
+            z=descriptors.tokens(named[z], block, named[f"{z}_stride"]),
+            table=descriptors.vectors(named["table"]),
+            fade=None if named["fade"] is None else descriptors.vectors(named["fade"].view(-1, block)),
+            outer=outer,
+            marks=marks,
+            last=last,
+            BACKWARDS=y == "q",
+        )
     return marks
 
 

@@ -128,7 +128,9 @@ def _scan_bytes(kernel: str, x: Inputs, block: int, stages: int) -> int:
 
 
 def recurrent_config(x: Inputs) -> Config:
-    return {"BK": padded(x.q.shape[3]), "BV": min(padded(x.v.shape[3]), 32), "num_warps": 4, "num_stages": 1}
+    """As few warps as have the registers, since the sums over K cost more across warps."""
+    keys, values = padded(x.q.shape[3]), min(padded(x.v.shape[3]), 32)
+    return {"BK": keys, "BV": values, "num_warps": max(keys * values // 4096, 1), "num_stages": 1}
 
 
 def heads_config(x: Inputs) -> Config:

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-_SLEEP_WHILE_WAITING = 4  # CU_CTX_SCHED_BLOCKING_SYNC
+_SLEEP_WHILE_WAITING, _WAIT_AS_USUAL = 4, 0  # CU_CTX_SCHED_BLOCKING_SYNC and CU_CTX_SCHED_AUTO
 _QUEUES = ("CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_DEVICE_MAX_COPY_CONNECTIONS")
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 
@@ -18,11 +18,20 @@ _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 def start(one_stream: bool) -> None:
     """Each queue to the GPU is slow to set up, and only streams that run side by side need more than one."""
     with mock.patch.dict(os.environ, dict.fromkeys(_QUEUES if one_stream else (), "1")):
-        driver, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-        if not driver.cuInit(0) and not driver.cuDeviceGet(ctypes.byref(device), 0):
-            driver.cuDevicePrimaryCtxSetFlags_v2(device, _SLEEP_WHILE_WAITING)
+        _set_flags(_SLEEP_WHILE_WAITING)
         torch.cuda._cached_device_count = torch._C._cuda_getDeviceCount()  # Else PyTorch starts NVML to count them.
         torch.zeros(1, device="cuda")
+
+
+def wait_as_usual() -> None:
+    """A thread that sleeps spares its neighbours a core, but wakes late, and a timed call would be charged for that."""
+    _set_flags(_WAIT_AS_USUAL)
+
+
+def _set_flags(flags: int) -> None:
+    driver, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    if not driver.cuInit(0) and not driver.cuDeviceGet(ctypes.byref(device), 0):
+        driver.cuDevicePrimaryCtxSetFlags_v2(device, flags)
 
 
 @functools.cache

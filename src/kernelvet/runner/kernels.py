@@ -7,7 +7,7 @@ import re
 import types
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -92,8 +92,10 @@ class Kernels:
 
     def _launch(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         waiting.look()
+        if not self.around:
+            return function(*args, **kwargs)
         tensors = tensors_in([getattr(value, "base", value) for value in (*args, *kwargs.values())])
-        with self.around(tensors) if self.around else nullcontext():
+        with self.around(tensors):
             result = function(*args, **kwargs)
             tensors += tensors_in(result)
         return result

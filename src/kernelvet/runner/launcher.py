@@ -44,6 +44,8 @@ def words(kinds: Sequence[Any], arguments: Sequence[Any]) -> list[int] | None:
 
 
 class _Launcher:
+    shared = True
+
     def __init__(self, common: Callable[..., None], own: Callable[[Any, Any], Any], source: Any, metadata: Any) -> None:
         self._common, self._metadata = common, metadata
         self._kinds = list(source.signature.values())
@@ -52,7 +54,7 @@ class _Launcher:
     def __call__(self, x: int, y: int, z: int, stream: int, function: int, *rest: Any) -> None:
         metadata = self._metadata
         scratch = metadata.global_scratch_size or metadata.profile_scratch_size
-        if scratch or (row := words(self._kinds, rest[_OWN_ARGUMENTS:])) is None:
+        if scratch or not self.shared or (row := words(self._kinds, rest[_OWN_ARGUMENTS:])) is None:
             self._own()(x, y, z, stream, function, *rest)
             return
         flags = metadata.launch_cooperative_grid, metadata.launch_pdl
@@ -62,6 +64,11 @@ class _Launcher:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._own(), name)
+
+
+def stop_sharing() -> None:
+    """A kernel's own launcher is slow to build, but quicker to call."""
+    _Launcher.shared = False
 
 
 def share(driver: Any, while_compiling: Callable[[Any], Any]) -> None:

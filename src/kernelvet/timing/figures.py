@@ -9,7 +9,7 @@ from kernelvet.report.model import Duration, Speedup
 
 ROUNDS = 11
 _TRIMMED = 1  # The 2nd and 10th of 11 hold their median 98.8% of the time, so two such pairs do over 95% of it.
-_SLACK, _SLACK_SECONDS = 0.02, 5e-4  # of the judge's clock, in one lap
+_SLACK, _SLACK_SECONDS = 0.01, 2e-4  # of the judge's clock, in one lap
 _SHORTEST_SECONDS = 1e-7
 
 

@@ -82,7 +82,7 @@ def native_sweep(
 
     The shares of dg need `own`, the input whose gradient the result is, or the kept `states`, or both.
     """
-    n, head, start, length, first, opens, closes = segments.locate(offsets, T, N, HV, C, SEGMENT)
+    n, head, start, length, first, opens, closes = segments.locate(offsets, T, N, HV, SEGMENT)
     cores = tensor_cores(BLACKWELL)
     STATE: gl.constexpr = cores.layout(WIDTH, INNER)
     BY_TOKEN: gl.constexpr = cores.layout(WIDTH, C)

@@ -12,7 +12,7 @@ import triton.testing
 
 from kernelvet.probes import spots
 from kernelvet.probes.blends import Blender
-from kernelvet.runner import waiting
+from kernelvet.runner import context, launcher, waiting
 from kernelvet.runner.kernels import Kernels
 from kernelvet.runner.settings import pytorch_defaults
 from kernelvet.runner.timing.clocks import DeviceClock, HostClock
@@ -33,6 +33,9 @@ class Course:
         self._inputs = Blender(first, second, request["manners"], device)
         self._rows = request["rows"]
         waiting.STREAMS.one = False
+        if device == "cuda":
+            context.wait_as_usual()
+            launcher.stop_sharing()
         waiting.finish_launches(device)
         with torch.no_grad():
             self._result = self._model(*self._inputs.values)
