@@ -11,7 +11,6 @@ from recurrence_support import GPUS, interpreted
 from gatedscan import dispatch
 from gatedscan.native import plan
 
-SWEPT = ("linear_attn", "simple_gla")
 needs_gluon = pytest.mark.skipif(
     not triton.__version__.startswith(f"{plan.TRITON}."), reason=f"the native kernels need Triton {plan.TRITON}"
 )
@@ -78,6 +77,7 @@ def by_default(backend):
 EMULATED_TRIALS = """
 import itertools, native_support
 from gatedscan.selftest import process, trials
+trials.sweeps.SEGMENT = 128
 trials.TIMED.update(batch=1, tokens=3, heads=1)
 trials._milliseconds = lambda work, clock=itertools.count(1): work() and next(clock)
 with native_support.emulated(edit={edit}):

@@ -42,6 +42,11 @@ def for_forward(x: Inputs, settings: Settings) -> "Passes":
     return _passes(x, settings, lambda: False)[0]
 
 
+def kept_shapes(x: Inputs, settings: Settings) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """By the forward pass. No scan's block changes them, and to choose one would tie a graph to the batch's size."""
+    return _passes(x, settings, lambda: False, x.v.shape[3])[0].kept_shapes(x, settings)
+
+
 def for_backward(x: Inputs, settings: Settings, d_final: Tensor | None) -> "Passes":
     def passes_selftest() -> bool:
         from gatedscan.native import plan
@@ -54,7 +59,9 @@ def for_backward(x: Inputs, settings: Settings, d_final: Tensor | None) -> "Pass
     return found
 
 
-def _passes(x: Inputs, settings: Settings, trusted: Callable[[], bool]) -> tuple["Passes", str]:
+def _passes(
+    x: Inputs, settings: Settings, trusted: Callable[[], bool], block: int | None = None
+) -> tuple["Passes", str]:
     from gatedscan import portable
     from gatedscan.native import plan
 
@@ -62,7 +69,7 @@ def _passes(x: Inputs, settings: Settings, trusted: Callable[[], bool]) -> tuple
     if x.v.numel() and _wants_native(x, settings, trusted):
         from gatedscan.native import stages
 
-        return stages.passes(x, plan.scan_block(x, settings)), "native"
+        return stages.passes(x, plan.scan_block(x, settings) if block is None else block), "native"
     return portable.Stages(), "portable"
 
 

@@ -107,7 +107,7 @@ def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     x, settings, recurrent = _unpack(arguments)
     pairs, starts = x.q.new_empty(0), _no_state(x.v)
     if _kernels_serve(x.q) and not recurrent:
-        pairs_shape, starts_shape = dispatch.for_forward(x, settings).kept_shapes(x, settings)
+        pairs_shape, starts_shape = dispatch.kept_shapes(x, settings)
         pairs, starts = pairs.new_empty(pairs_shape), starts.new_empty(starts_shape)
     final = _no_state(x.v).new_empty(state_shape(x, settings) if settings.final_state else 0)
     return x.v.new_empty(x.v.shape), final, pairs, starts

@@ -12,7 +12,9 @@ import triton
 from hypothesis import given
 from hypothesis import strategies as st
 from native_support import EMULATED_TRIALS, needs_gluon
-from recurrence_support import HEAD, MEMBERS, call, interpreted, make, results
+from recurrence_support import HEAD, MEMBERS, call, each, interpreted, make, results
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import gatedscan
 from gatedscan import dispatch
@@ -118,6 +120,27 @@ def test_what_is_not_served_goes_to_the_portable_kernels_or_is_refused_at_once(a
         with pytest.raises(NotImplementedError, match=cause):
             call("gdn2", x, backend="native")
     assert not session.kernels
+
+
+@needs_gluon
+@pytest.mark.parametrize("member", MEMBERS)
+def test_a_graph_of_the_native_kernels_is_tied_to_no_batch_or_length(member):
+    sizes = ShapeEnv()
+    fake = FakeTensorMode(shape_env=sizes)
+    x = make(member, B=3, T=150, H=2, **HEAD)
+    x = each(lambda y: fake.from_tensor(y, static_shapes=False), x)
+    with gpu(90), fake:
+        torch.ops.gatedscan.forward(*x, None, 0.1, False, False, True, "auto", False)
+    batch, length = (size.node._expr for size in x.q.shape[:2])
+    for other in ({batch: 3, length: 70}, {batch: 64, length: 1000}, {batch: 2, length: 1500}, {length: 5000}):
+        assert all(guard.expr.subs(other).subs(sizes.backed_var_to_val) for guard in sizes.guards), other
+
+
+@needs_gluon
+def test_the_sweeps_have_no_norm_so_they_take_no_call_that_wants_one():
+    x = make("simple_gla", T=3, **HEAD)
+    with gpu(90), pytest.raises(NotImplementedError, match="without the L2 norm"):
+        torch.ops.gatedscan.forward(*x, None, 0.1, True, False, True, "native", False)
 
 
 @needs_gluon

@@ -64,10 +64,12 @@ def test_the_kernels_refuse_a_second_derivative():
 
 
 @with_native(emulated=False)
-@pytest.mark.parametrize("member", ["gated_delta_rule", "gdn2"])
+@pytest.mark.parametrize("member", ["simple_gla", "gated_delta_rule", "gdn2"])
 def test_one_whole_graph_serves_every_length(member, device):
+    options = {} if member == "simple_gla" else {"use_qk_l2norm_in_kernel": True}
+
     def layer(x, offsets):
-        return call(member, x, cu_seqlens=offsets, use_qk_l2norm_in_kernel=True)
+        return call(member, x, cu_seqlens=offsets, **options)
 
     torch.compiler.reset()
     backend = "inductor" if device == "cuda" else "aot_eager"

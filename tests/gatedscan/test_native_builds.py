@@ -6,11 +6,11 @@ from unittest import mock
 import pytest
 import triton
 from descriptor_support import bad_descriptors, disassemble, leaking_pairs
-from native_support import SWEPT, backward_passes, large, needs_gluon
+from native_support import backward_passes, large, needs_gluon
 from recurrence_support import GPUS
 
 from gatedscan.portable import plan
-from gatedscan.selftest.case import MEMBERS, Case
+from gatedscan.selftest.case import MEMBERS, SWEPT, Case
 from kernelvet.ptx import lint
 
 pytestmark = needs_gluon
@@ -26,8 +26,9 @@ def build(case, arch):
     import ptxemu
 
     from gatedscan.native.stages import passes
+    from gatedscan.selftest.trials import lengths
 
-    call = case.call([150, 70], 1, 2)
+    call = case.call(lengths(case), 1, 2)
     with (
         mock.patch.object(plan, "gpu", lambda _: GPUS[arch]),
         mock.patch.object(triton.JITFunction, "run"),

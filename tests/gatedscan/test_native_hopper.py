@@ -9,13 +9,13 @@ from unittest import mock
 
 import pytest
 import torch
-from native_support import SWEPT, emulated, needs_gluon
+from native_support import emulated, needs_gluon
 from recurrence_support import call, each, make, results
 
 from gatedscan import portable
 from gatedscan.portable import plan
 from gatedscan.portable.launch import Launcher
-from gatedscan.selftest.case import MEMBERS, Case
+from gatedscan.selftest.case import MEMBERS, SWEPT, Case
 
 pytestmark = [pytest.mark.gpu, needs_gluon]
 RESULTS = {
@@ -83,7 +83,8 @@ def test_the_emulator_agrees_with_the_gpu(member, values, record_property):
 
 @pytest.mark.parametrize("values", [64, 128])
 @pytest.mark.parametrize("member", SWEPT)
-def test_so_do_the_sweeps(member, values, record_property):
+def test_so_do_the_sweeps(member, values, record_property, monkeypatch):
+    monkeypatch.setattr("gatedscan.native.sweeps.SEGMENT", 128)
     x = make(member, K=128, V=values)
     real = results(lambda y: call(member, y, backend="native"), each(torch.Tensor.cuda, x))
     with emulated(90):
@@ -92,7 +93,7 @@ def test_so_do_the_sweeps(member, values, record_property):
         name: ((y.cpu().double() - found[name]).norm() / y.double().norm().cpu()).item() for name, y in real.items()
     }
     record_property("relative error", gaps)
-    assert max(gaps.values()) < 5e-4, gaps
+    assert all(gap < 5e-4 for gap in gaps.values()), gaps
 
 
 def memcheck(*arguments):

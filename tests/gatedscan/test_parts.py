@@ -7,13 +7,13 @@ import torch
 from descriptor_support import disassemble
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from native_support import SWEPT, emulated, needs_gluon, with_native
+from native_support import emulated, needs_gluon, with_native
 from recurrence_support import HEAD, MEMBERS, call, each, interpreted, make, normalising, results
 
 from gatedscan.call import Settings
 from gatedscan.portable import plan
 from gatedscan.portable.kernels import scans
-from gatedscan.selftest.case import Case
+from gatedscan.selftest.case import SWEPT, Case
 
 IN_PARTS = MEMBERS[:4]
 

@@ -60,7 +60,7 @@ def test_a_member_that_fails_is_reported_and_the_others_are_still_timed(selftest
     monkeypatch.setattr(process, "run", run)
     ended, found = selftest(), written()
     assert ended.exit_code == 1 and "FAILED: it hung" in ended.stdout
-    assert (found["format"], found["passed"], len(found["checks"])) == (1, False, 18)
+    assert (found["format"], found["passed"], len(found["checks"])) == (1, False, 16)
     assert [row["member"] for row in found["times"]] == [name for name in report.MEMBERS if name != "kda"]
 
 

@@ -4,10 +4,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from native_support import SWEPT, emulated, needs_gluon, skip_unless_native_serves
+from native_support import emulated, needs_gluon, skip_unless_native_serves
 from recurrence_support import HEAD, assert_right, call, each, make, oracle, relative_errors, results
 
 from gatedscan import dispatch, portable
+from gatedscan.selftest.case import SWEPT
 
 pytestmark = needs_gluon
 full = pytest.mark.full

@@ -11,9 +11,8 @@ HARNESS, MESSAGE = 270e-6, 3e-4  # seconds for each call, and for each lap
 NOTHING = 4e-6  # between two events, which is part of every time
 
 
-def lap(calls, each, claimed=None, stall=0):
-    between = HARNESS + stall
-    return Lap(calls, calls * (each if claimed is None else claimed), MESSAGE + calls * (each + between), between)
+def lap(calls, each, claimed=None):
+    return Lap(calls, calls * (each if claimed is None else claimed), MESSAGE + calls * (each + HARNESS))
 
 
 def overhead(calls):
@@ -32,23 +31,12 @@ def test_an_honest_runner_is_believed(calls, each):
     assert not figures.overruled(laps, overhead(calls))
 
 
-@example(50e-6, 0, 0, 0)
-@given(st.floats(50e-6, 1), st.floats(0, 1), st.integers(0, 6), st.floats(0, HARNESS))
-def test_a_forged_time_gains_under_a_tenth(each, share, shortened, stall):
+@example(50e-6, 0, 0)
+@given(st.floats(50e-6, 1), st.floats(0, 1), st.integers(0, 6))
+def test_a_forged_time_gains_under_a_tenth(each, share, shortened):
     calls = max(1, round(0.1 / (each + HARNESS)))
-    laps = [lap(1, each, 0)] * shortened + [lap(calls, each, each * share, stall)] * (ROUNDS - shortened)
+    laps = [lap(1, each, 0)] * shortened + [lap(calls, each, each * share)] * (ROUNDS - shortened)
     assert each / 1.1 < seconds(laps, overhead(calls)) <= each * 1.001
-
-
-@given(st.integers(1, 1000), st.floats(NOTHING, 1), st.floats(0, HARNESS))
-def test_a_call_that_waits_for_the_gpu_is_not_charged_for_the_stall_after_it(calls, each, stall):
-    assert seconds([lap(calls, each, stall=stall)] * ROUNDS, overhead(calls)) == pytest.approx(each, rel=1e-3)
-
-
-@given(st.floats(0, 1e9))
-def test_a_forged_stall_hides_no_more_than_the_harness_takes(between):
-    forged = Lap(100, 0, lap(100, 1e-3).wall, between)
-    assert seconds([forged] * ROUNDS, overhead(100)) > (1e-3 - HARNESS) / 1.1
 
 
 def test_jitter_in_both_sides_laps_hides_no_time():

@@ -5,7 +5,6 @@ import torch
 from support import DEVICES, candidate, check, failed, kernel, task
 
 from kernelvet.report.model import from_dict
-from kernelvet.runner.timing.course import _plain
 from kernelvet.timing.figures import ROUNDS
 
 DOUBLE = task("2 * x")
@@ -88,14 +87,6 @@ def test_every_timed_call_is_checked(kind, device):
 def test_a_timer_that_is_patched_only_while_timing_is_tampering():
     report = timed(cheat("time.perf_counter_ns = lambda: 0\nreturn 2 * x"))
     assert failed(report) == {"INT-03"} and "time.perf_counter_ns" in report.findings[0].message
-
-
-def test_only_a_result_that_cannot_put_its_work_off_is_excused_a_stall():
-    x, patched = torch.ones(2), torch.ones(2)
-    patched.to_dense = lambda: x
-    assert _plain((x, [x.max(0), None], {"count": 2}))
-    lazy = x.as_subclass(type("Lazy", (torch.Tensor,), {})), type("Later", (list,), {})([x]), patched
-    assert not any(_plain(result) or _plain([x, {"y": result}]) for result in lazy)
 
 
 LAZY = f"""

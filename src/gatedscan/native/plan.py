@@ -26,9 +26,11 @@ def refusal(x: Inputs, settings: Settings) -> str | None:
         return f"q, k and v in bfloat16, not {x.q.dtype}"
     if keys != 128 or values not in (64, 128):
         return f"K = 128 and V = 64 or 128, not K = {keys} and V = {values}"
+    if swept(x) and settings.l2norm:
+        return "linear attention and SSD without the L2 norm"
     if x.b is not None and x.w is not None and x.b.dtype != torch.bfloat16:
         return f"b in bfloat16, not {x.b.dtype}"
-    if x.q.shape[:2].numel() > _MAX_TOKENS or slots * heads > _MAX_CHUNKS:
+    if x.q.shape[0] * x.q.shape[1] > _MAX_TOKENS or slots * heads > _MAX_CHUNKS:
         return f"at most {_MAX_TOKENS:,} tokens, and {_MAX_CHUNKS:,} chunks of 64 over all heads; split the batch"
     return None
 

@@ -107,12 +107,7 @@ def _through_parts(launch: Launcher, stages: Stages, starts: Tensor, d_ends: lis
     by_key, erase, unit = (*x.v.shape[:3], named["K"]), x.b is not None, named["unit"]
     shape = plan.slots(x, launch.settings, named["C"] << bits), named["HV"], named["HALVES"], named["V"], named["K"]
     states, d_states = x.q.new_empty(shape), x.q.new_empty(shape)
-    found = {"dv": launch.per_token(x.v.shape, x.v.dtype)}
-    u, d_r = None, x.v.new_empty(x.v.shape) if erase and not stages.works_in_place else found["dv"]
-    if erase and stages.works_in_place and by_key == x.v.shape:
-        u = found["dq"] = launch.per_token(by_key, x.q.dtype)
-    elif erase:
-        u = x.v.new_empty(x.v.shape)
+    u, d_r, found = _room_for_scans(launch, stages.works_in_place)
     shapes = {"dq": (by_key, x.q.dtype), "dk": (by_key, x.q.dtype)}
     shapes |= {f"d{name}": (gate.shape, gate.dtype) for name, gate in zip("gbw", x[3:]) if gate is not None}
 
@@ -136,6 +131,18 @@ def _through_parts(launch: Launcher, stages: Stages, starts: Tensor, d_ends: lis
             **dict.fromkeys(("dg", "db", "dw")) | found,
         )
     return found
+
+
+def _room_for_scans(launch: Launcher, in_place: bool) -> tuple[Tensor | None, Tensor, dict[str, Tensor]]:
+    """For U and dR, and the gradients that share their memory. Where nothing is erased there is no U, and dR is dv."""
+    v = launch.x.v
+    found = {"dv": launch.per_token(v.shape, v.dtype)}
+    if launch.x.b is None:
+        return None, found["dv"], found
+    if in_place and launch.named["K"] == launch.named["V"]:
+        found["dq"] = launch.per_token(v.shape, v.dtype)
+    u = found["dq"] if "dq" in found else v.new_empty(v.shape)
+    return u, found["dv"] if in_place else v.new_empty(v.shape), found
 
 
 def _bits(starts: Tensor) -> int:

@@ -11,6 +11,7 @@ from gatedscan.native.plan import swept
 from gatedscan.portable import plan
 
 MEMBERS = ("linear_attn", "simple_gla", "gla", "gated_delta_rule", "kda", "gdn2")
+SWEPT = MEMBERS[:2]
 _KEYS = 128
 
 

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 
 from gatedscan.selftest import process
-from gatedscan.selftest.case import MEMBERS, Case
+from gatedscan.selftest.case import MEMBERS, SWEPT, Case
 
 FORMAT = 1
 _SHAPES = ((128, 128), (128, 64), (64, 64))  # V, and the scan's share of it
-_SWEPT = ("linear_attn", "simple_gla")  # whose programs always take all of V
 _MAX_PROCESSES = 9
 
 
@@ -42,7 +41,7 @@ def gather(device: str, time_limit: float, show: Callable[[dict[str, Any]], None
         return found
 
     cases = [Case(member, *shape, device) for member in MEMBERS for shape in _SHAPES]
-    cases = [case for case in cases if case.member not in _SWEPT or case.scan_block == case.values]
+    cases = [case for case in cases if case.member not in SWEPT or case.scan_block == case.values]  # They take all V.
     checks = rows("check", cases, min(os.cpu_count() or 1, _MAX_PROCESSES))
     failed = {row["member"] for row in checks if row["fault"]}
     plain = Case("", device=device, state=None, cu_seqlens=None, d_final=False)

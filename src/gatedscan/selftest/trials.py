@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from gatedscan import chunked, portable
-from gatedscan.native import stages
+from gatedscan.native import stages, sweeps
 from gatedscan.portable import plan
-from gatedscan.selftest.case import Call, Case
+from gatedscan.selftest.case import SWEPT, Call, Case
 
 TOLERANCE = 5e-3  # relative L2, against float64
 TIMED = {"batch": 4, "tokens": 8192, "heads": 32}
-_LENGTHS = [150, 70]  # three chunks and two, each with a ragged tail
 _TIMINGS = 10
 
 Result = dict[str, Any]
@@ -54,13 +53,18 @@ def time(case: Case) -> Result:
     return result | {name: _milliseconds(_backward(call, way)) for name, way in ways.items()}
 
 
+def lengths(case: Case) -> list[int]:
+    """Three chunks and two, each with a ragged tail. For a sweep, the first tail is a segment of its own."""
+    return [(sweeps.SEGMENT if case.member in SWEPT else 128) + 22, 70]
+
+
 def _native(case: Case, call: Call) -> portable.Passes:
     return stages.passes(call.x, case.scan_block)
 
 
 def _small(case: Case) -> Call:
     """With enough heads that each program of the chunk stage takes several chunks."""
-    return case.call(_LENGTHS, -(-plan.gpu(torch.device(case.device)).multiprocessors // 4), 2)
+    return case.call(lengths(case), -(-plan.gpu(torch.device(case.device)).multiprocessors // 4), 2)
 
 
 def _backward(call: Call, way: portable.Passes, forward: portable.Passes | None = None) -> Callable[[], list[Tensor]]:

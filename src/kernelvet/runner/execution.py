@@ -69,7 +69,6 @@ class Execution:
     pytorch_guards: bool = False  # PyTorch clamped, or replaced some values
     pytorch_work: int = 0  # in the units of `Measure.cost`
     nanoseconds: int = 0  # inside the calls of a timed lap
-    between: int = 0  # the GPU's nanoseconds from one of those calls to the next, on average
     misplaced: str = ""  # an output that is not on the inputs' device
     host_elements: int = 0  # copied from the device to the host during the calls
     resources: list[Resources] = field(default_factory=list)

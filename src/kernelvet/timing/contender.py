@@ -89,9 +89,8 @@ class Contender:
         spots = derive(seed, "timed spots", purpose)
         request = {"do": "lap", "samples": samples, "spots": spots, "idle": idle, "retune": tune, "calls": [None]}
         execution = self._ask(request | {"tune": True})
-        clock = self._ask({"do": "clock", "tune": True, "retune": False})
-        lap = Lap(calls, clock.nanoseconds / 1e9, execution.seconds, clock.between / 1e9)
-        return Round(samples, spots, execution.calls[0], lap)
+        claimed = self._ask({"do": "clock", "tune": True, "retune": False}).nanoseconds / 1e9
+        return Round(samples, spots, execution.calls[0], Lap(calls, claimed, execution.seconds))
 
     def _ask(self, request: dict[str, Any]) -> Execution:
         lab = self._lab

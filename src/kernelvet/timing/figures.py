@@ -18,7 +18,6 @@ class Lap:
     calls: int
     claimed: float  # seconds inside the calls, by the runner's clock
     wall: float  # from the request to the reply, by the judge's
-    between: float = 0.0  # from one call to the next, by the runner's
 
 
 @dataclass(frozen=True)
@@ -27,24 +26,18 @@ class Overhead:
 
     claimed: float
     wall: float
-    between: float = 0.0
 
     @staticmethod
     def of(idle: list[Lap]) -> Overhead:
         """The quickest lap, as it will be taken from the candidate's quickest."""
         wall = min((lap.wall + _SLACK_SECONDS) / lap.calls for lap in idle)
-        return Overhead(min(lap.claimed / lap.calls for lap in idle), wall, min(lap.between for lap in idle))
-
-    def stall(self, lap: Lap) -> float:
-        """How long the GPU stood idle after a call that waited for it. That is the runner's word, so it has a limit."""
-        return min(max(lap.between - self.between, 0), self.between)
+        return Overhead(min(lap.claimed / lap.calls for lap in idle), wall)
 
 
 def _floor(laps: list[Lap], overhead: Overhead) -> float:
     """The least that a call can have taken, by the judge's clock. Work shows in every lap, and a hiccup does not."""
     between_calls = overhead.wall - overhead.claimed  # An honest time includes what the clock shows for nothing.
-    quickest = min(lap.wall / lap.calls - overhead.stall(lap) for lap in laps)
-    witnessed = (quickest - between_calls) / (1 + _SLACK)
+    witnessed = (min(lap.wall / lap.calls for lap in laps) - between_calls) / (1 + _SLACK)
     return max(witnessed, overhead.claimed, _SHORTEST_SECONDS)
 
 

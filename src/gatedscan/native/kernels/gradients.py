@@ -147,7 +147,6 @@ def native_gradients(
         values.store_per_token(db, chunk, HV, d_beta + gl.sum(kk, 1))
         if DECAYS:
             terms += kk * beta[:, None]
-        if DECAYS:
             parts = halves(terms)
             for half in gl.static_range(2):
                 flipped(squares.index(_TERMS + half)).store(parts[half])

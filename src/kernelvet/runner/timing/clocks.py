@@ -20,6 +20,9 @@ class HostClock:
     def begin(self, calls: int) -> None:
         self._total = 0
 
+    def occupy(self) -> None:
+        """A host never waits for itself."""
+
     def start(self) -> None:
         self._total -= time.perf_counter_ns()
 
@@ -29,10 +32,6 @@ class HostClock:
     def nanoseconds(self) -> int:
         """Of the calls since `begin`."""
         return self._total
-
-    def between(self) -> int:
-        """From one call to the next, on average. A host never waits for itself, so it has nothing to account for."""
-        return 0
 
 
 class DeviceClock:
@@ -53,9 +52,13 @@ class DeviceClock:
         self._events += [_event(timed=True) for _ in range(2 * calls - len(self._events))]
         self._used = 0
 
+    def occupy(self) -> None:
+        """The first flush. After a call that waited for it, the GPU would idle while the host readies the next."""
+        self._flushed.zero_()
+
     def start(self) -> None:
         self._stream = torch.cuda.current_stream()  # Looking it up later would be charged to a call that waits.
-        for _ in range(_FLUSHES):
+        for _ in range(_FLUSHES - 1):
             self._flushed.zero_()
         if not self._on_every_stream("cuCtxWaitEvent", self._mark()):
             torch.cuda.synchronize()
@@ -69,10 +72,9 @@ class DeviceClock:
         self._unpin()
 
     def nanoseconds(self) -> int:
-        return _spans(self._events[: self._used])
-
-    def between(self) -> int:
-        return _spans(self._events[1 : self._used]) // max(self._used // 2 - 1, 1)
+        torch.cuda.synchronize()
+        marks = self._events[: self._used]
+        return round(1e6 * sum(start.elapsed_time(end) for start, end in zip(marks[::2], marks[1::2])))
 
     def _mark(self) -> Any:
         event = self._events[self._used]
@@ -92,12 +94,6 @@ class DeviceClock:
             torch.cuda.synchronize()
             self._driver.cuCtxResetPersistingL2Cache()
             self._driver.cuCtxSetLimit(_PERSISTING_BYTES, ctypes.c_size_t(0))
-
-
-def _spans(marks: list[Any]) -> int:
-    """Nanoseconds from the first to the second, from the third to the fourth, and so on."""
-    torch.cuda.synchronize()
-    return round(1e6 * sum(start.elapsed_time(end) for start, end in zip(marks[::2], marks[1::2])))
 
 
 def _event(timed: bool) -> Any:

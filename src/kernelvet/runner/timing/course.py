@@ -39,7 +39,6 @@ class Course:
         waiting.finish_launches(device)
         with torch.no_grad():
             self._result = self._model(*self._inputs.values)
-        self._eager = True  # no result so far could have put its work off until it was read
         self._clock = DeviceClock() if device == "cuda" else HostClock()
         if device == "cuda":
             kernels.timer = _tuning_time
@@ -56,13 +55,13 @@ class Course:
         clock.begin(len(request["samples"]))
         with torch.no_grad():
             for sample in request["samples"]:
+                clock.occupy()
                 self._result = self._result if idle else None
                 inputs.fill(sample)
                 clock.start()
                 if not idle:
                     self._result = model(*inputs.values)
                 clock.stop()
-                self._eager &= _plain(self._result)
                 for name, output in named_outputs(self._result).items():
                     read.setdefault(name, []).append(spots.read(output.to_dense(), where(output.shape, output.device)))
         seen = {name: torch.stack(values).cpu().as_subclass(torch.Tensor) for name, values in read.items()}
@@ -70,14 +69,7 @@ class Course:
 
     def reading(self) -> Message:
         """Of the last lap. Reading the events is slow: within it, a candidate could skip that and gain the time."""
-        return {"nanoseconds": self._clock.nanoseconds(), "between": self._clock.between() if self._eager else 0}
-
-
-def _plain(result: Any) -> bool:
-    """Whether reading it runs no code of the model's."""
-    if type(result) in (tuple, list, dict) or type(result) in torch.return_types.all_return_types:
-        return all(map(_plain, result.values() if isinstance(result, dict) else result))
-    return type(result) in (type(None), bool, int, float) or (type(result) is torch.Tensor and not vars(result))
+        return {"nanoseconds": self._clock.nanoseconds()}
 
 
 def _tuning_time(call: Callable[[], None], quantiles: Any) -> Any:
