@@ -14,7 +14,7 @@ import torch
 import transformers
 from support import ROOT
 
-from gatedscan import engine, patch_transformers, portable
+from gatedscan import dispatch, engine, patch_transformers, portable
 from gatedscan.huggingface.patch import STAND_INS
 
 # A keyword that reaches a member unknown would warn every user.
@@ -181,8 +181,8 @@ def test_they_are_unchanged_on_each_device(name, device, request):
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
         passes = [
-            stack.enter_context(mock.patch.object(portable, each, wraps=getattr(portable, each)))
-            for each in ("forward", "backward", "decode")
+            stack.enter_context(mock.patch.object(owner, each, wraps=getattr(owner, each)))
+            for owner, each in ((dispatch, "for_forward"), (dispatch, "for_backward"), (portable, "decode"))
         ]
         compare(build(name).to(device), inputs)
     in_triton = request.node.callspec.params["device"] != "pytorch"

@@ -2,8 +2,11 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 from support import ROOT
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.errors import OutOfResources
 
 sys.path.append(str(ROOT / "benchmarks"))
 import recurrence_report
@@ -42,3 +45,21 @@ def test_only_a_kernel_that_carries_the_state_keeps_its_smallest_blocks(tmp_path
     best, smallest = ({"BV": 64}, 4, 2), ({"BV": 32}, 4, 2)
     wanted = {"chunk_fwd_kernel_h": [best, smallest], "chunk_fwd_kernel_o": [best]}
     assert recurrence_tuning.shortlists(tmp_path) == wanted
+
+
+def test_a_shortlist_that_does_not_fit_gives_way_to_every_configuration(monkeypatch):
+    def run(tuner, most):
+        fitting = [each.num_stages for each in tuner.prune_configs({}) if each.num_stages <= most]
+        if not fitting:
+            raise OutOfResources(2, 1, "shared memory")
+        return fitting
+
+    configs = [SimpleNamespace(kwargs={}, num_warps=4, num_stages=stages) for stages in (1, 2, 3)]
+    monkeypatch.setattr(Autotuner, "prune_configs", lambda *_: configs)
+    monkeypatch.setattr(Autotuner, "run", run)
+    recurrence_tuning.restrict({"run": [({}, 4, 3)]})
+    tuner = Autotuner.__new__(Autotuner)
+    tuner.base_fn, tuner.cache = run, {}
+    assert [tuner.run(3), tuner.run(2)] == [[3], [1, 2]]
+    recurrence_tuning.forget()
+    assert tuner.run(3) == [3]
