@@ -139,12 +139,13 @@ def assert_end_right(member, x, found, upstream, bounds):
 
 
 def packed_call(member, lengths, heads):
-    """Inputs that repeat every 1,021 tokens, since so many random numbers take long to make."""
+    """Inputs that repeat every 1,021 tokens and 7 sequences, since so many random numbers take long to make."""
     bounds = [0, *itertools.accumulate(lengths)]
+    tokens, sequences = torch.arange(bounds[-1], device="cuda") % 1021, torch.arange(len(lengths), device="cuda") % 7
     x = make(member, T=1021, H=heads, state=False, device="cuda", **HEAD)
-    x = each(lambda y: y[:, torch.arange(bounds[-1], device="cuda") % 1021], x)
-    x = x._replace(state=torch.randn(len(lengths), heads, 128, 128, device="cuda"))
-    upstream = [torch.randn_like(x.v), torch.randn_like(x.state)]
+    before, arriving = (make("linear_attn", T=1021, H=heads, N=7, device="cuda", seed=seed, **HEAD) for seed in (1, 2))
+    x = each(lambda y: y[:, tokens], x)._replace(state=before.state[sequences])
+    upstream = [arriving.v[:, tokens], arriving.state[sequences]]
     offsets = torch.tensor(bounds, dtype=torch.int32, device="cuda")
     return (
         x,

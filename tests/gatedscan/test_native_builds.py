@@ -67,7 +67,7 @@ def test_for_blackwell(case, record_property):
         record_property(kernel.name, {"shared_bytes": shared, "columns": columns, "spills": spills})
         assert_sound(kernel, code, 100)
         assert not lint(kernel.asm["ptx"], shared), kernel.name
-        assert spills <= (64 if "channel" in kernel.name else 0), f"{kernel.name} spills"
+        assert spills <= (32 if "channel" in kernel.name else 0), f"{kernel.name} spills"
         if large([kernel]):
             assert "UTCHMMA" in code and "UTMALDG" in code and 0 < columns <= 512, kernel.name
             assert bool(re.search(r"\bHMMA", code)) == ("channel" in kernel.name), kernel.name
