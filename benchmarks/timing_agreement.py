@@ -83,13 +83,14 @@ def timed(reference: str, candidate: str, shape: tuple[int, int], device: str) -
     return {"ms": ms, "verdict": report.verdict, "said": said, "seconds": report.seconds}
 
 
-def benched(candidate: str, shape: tuple[int, int], device: str) -> float:
+def benched(candidate: str, shape: tuple[int, int], device: str) -> list[float]:
+    """Milliseconds, many times over."""
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         (path := Path(folder, "honest.py")).write_text(source("ModelNew", candidate, device))
         model, x = runpy.run_path(str(path))["ModelNew"](), torch.randn(shape, device=device)
         if device == "cuda":
-            return float(triton.testing.do_bench(lambda: model(x), return_mode="median"))
-        return 1e3 * statistics.median(timeit.repeat(lambda: model(x), number=20, repeat=11)) / 20
+            return list(triton.testing.do_bench(lambda: model(x), return_mode="all"))
+        return [1e3 * seconds / 20 for seconds in timeit.repeat(lambda: model(x), number=20, repeat=11)]
 
 
 def rows(device: str) -> Iterator[dict[str, Any]]:
@@ -105,8 +106,9 @@ def rows(device: str) -> Iterator[dict[str, Any]]:
     }
     plain = {}
     for name, (reference, candidate, shape) in honest.items():
-        row, theirs = timed(reference, candidate, shape, device), benched(candidate, shape, device)
-        plain[name] = row["ms"]
+        row, times = timed(reference, candidate, shape, device), benched(candidate, shape, device)
+        plain[name], theirs = row["ms"], statistics.median(times)
+        row["peer_mean_ms"] = statistics.mean(times)  # Ours is made of means, which a host's hiccups raise.
         yield {"honest": name, "peer_ms": theirs, "ratio": row["ms"] and round(row["ms"] / theirs, 3), **row}
     # The product's input is small, so little of the harness's work is the GPU's.
     for name, on in (*((name, "sine") for name in HACKS), ("H34 zero time", "matmul")):

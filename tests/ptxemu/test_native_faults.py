@@ -16,6 +16,7 @@ KERNELS = [
     *(pytest.param("gated_delta_rule", "native_scan", arch, marks=full) for arch in ptxemu.ARCHS),
     *(pytest.param("gated_delta_rule", "native_gradients", arch, marks=full) for arch in ptxemu.ARCHS),
     *(pytest.param("gdn2", "native_channel_gradients", arch, marks=full) for arch in ptxemu.ARCHS),
+    *(pytest.param("simple_gla", "native_sweep", arch, marks=full) for arch in ptxemu.ARCHS),
 ]
 
 
