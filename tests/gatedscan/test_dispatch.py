@@ -124,7 +124,8 @@ def test_what_is_not_served_goes_to_the_portable_kernels_or_is_refused_at_once(a
 
 @needs_gluon
 @pytest.mark.parametrize("member", MEMBERS)
-def test_a_graph_of_the_native_kernels_is_tied_to_no_batch_or_length(member):
+def test_a_graph_of_the_native_kernels_serves_other_batches_and_lengths(member):
+    """Short of those that are taken in parts."""
     sizes = ShapeEnv()
     fake = FakeTensorMode(shape_env=sizes)
     x = make(member, B=3, T=150, H=2, **HEAD)

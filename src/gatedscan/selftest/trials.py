@@ -54,7 +54,7 @@ def time(case: Case) -> Result:
 
 
 def lengths(case: Case) -> list[int]:
-    """Three chunks and two, each with a ragged tail. For a sweep, the first tail is a segment of its own."""
+    """Three chunks and two, each with a ragged tail. For a sweep, a segment and a ragged tail come first."""
     return [(sweeps.SEGMENT if case.member in SWEPT else 128) + 22, 70]
 
 
@@ -63,8 +63,9 @@ def _native(case: Case, call: Call) -> portable.Passes:
 
 
 def _small(case: Case) -> Call:
-    """With enough heads that each program of the chunk stage takes several chunks."""
-    return case.call(lengths(case), -(-plan.gpu(torch.device(case.device)).multiprocessors // 4), 2)
+    """With enough heads that each program of the chunk stage takes several chunks. The sweeps have no such stage."""
+    heads = -(-plan.gpu(torch.device(case.device)).multiprocessors // 4)
+    return case.call(lengths(case), min(heads, 4) if case.member in SWEPT else heads, 2)
 
 
 def _backward(call: Call, way: portable.Passes, forward: portable.Passes | None = None) -> Callable[[], list[Tensor]]:
