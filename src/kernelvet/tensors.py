@@ -84,6 +84,8 @@ def named_inputs(arguments: Sequence[Any], names: Sequence[str]) -> dict[str, to
 
 def named_outputs(result: Any) -> dict[str, torch.Tensor]:
     """The tensors and numbers that a call returned, by names such as `output[1]`."""
+    if isinstance(result, torch.Tensor):  # A timed call that waits for the GPU is charged for this function.
+        return {"output": result}
     return {
         f"output{path}": leaf if isinstance(leaf, torch.Tensor) else torch.tensor(leaf, device="cpu")
         for path, leaf in leaves(result)

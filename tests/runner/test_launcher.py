@@ -82,6 +82,8 @@ def compare_with_triton():
         assert records[0] == records[1]
         assert (grid[:] == list(size)) == (size == (5, 3, 2))
         assert not launch._own.cache_info().currsize
+    launcher.stop_sharing()
+    assert type(ours.launcher_cls(SimpleNamespace(signature=dict(enumerate(kinds))), metadata)) is driver.CudaLauncher
 
 
 def test_the_driver_gets_the_same_bytes(tmp_path):

@@ -158,6 +158,12 @@ def test_work_on_a_side_stream_is_counted():
     assert hidden.candidate.median > plain.candidate.median / 2
 
 
+@pytest.mark.gpu
+def test_a_timed_launch_is_tritons_own():
+    top = "import triton\nown = lambda: triton.JITFunction.run.__module__.startswith('triton.')"
+    assert timed(cheat("assert own()\nreturn 2 * x", top=top), device="cuda").timing.reason is None
+
+
 PINS = """
 size = ctypes.c_size_t()
 driver.cuCtxGetLimit(ctypes.byref(size), 6)

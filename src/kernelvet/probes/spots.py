@@ -8,6 +8,7 @@ import torch
 
 COUNT = 512
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_USUAL = {torch.float16, torch.bfloat16, torch.float32, torch.float64, *_SAME_WIDTH.values()}
 
 
 def spots(shape: torch.Size, seed: int, rows: tuple[int, list[int]] | None = None) -> torch.Tensor:
@@ -26,7 +27,8 @@ def spots(shape: torch.Size, seed: int, rows: tuple[int, list[int]] | None = Non
 
 
 def read(tensor: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
-    return torch.take(_bits(tensor), at).view(tensor.dtype)
+    """Without views where it can: a timed call that waits for the GPU is charged for this function."""
+    return torch.take(tensor, at) if tensor.dtype in _USUAL else torch.take(_bits(tensor), at).view(tensor.dtype)
 
 
 def written(tensor: torch.Tensor, at: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

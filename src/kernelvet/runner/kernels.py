@@ -67,6 +67,12 @@ class Kernels:
         listings = [kernel.asm.get("ttir") for kernel in self.launched.values()]
         return any(listing is None or _TF32_DOT.search(listing) for listing in listings)
 
+    def launch_as_usual(self) -> None:
+        """For good. Watching takes microseconds, which a timed call that waits for the GPU would be charged for."""
+        launcher.stop_sharing()
+        if JITFunction.run is self._watched:  # Else the candidate has wrapped it in turn.
+            JITFunction.run = self._unwatched
+
     def _watch_launches(self) -> None:
         run, define = JITFunction.run, JITFunction.__init__
 
@@ -83,6 +89,7 @@ class Kernels:
             return kernel
 
         JITFunction.run, JITFunction.__init__ = watched, defined
+        self._watched, self._unwatched = watched, run
         if self.on_gpu:
             triton.compiler.compile = self._while_compiling(triton.compiler.compile)
             launcher.share(triton.runtime.driver.active, self._while_compiling)

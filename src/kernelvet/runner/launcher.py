@@ -79,4 +79,5 @@ def share(driver: Any, while_compiling: Callable[[Any], Any]) -> None:
     unused = ("global_scratch_size", "global_scratch_align", "profile_scratch_size", "profile_scratch_align")
     metadata = SimpleNamespace(**dict.fromkeys((*unused, "launch_cooperative_grid", "launch_pdl"), 0))
     common = driver.launcher_cls(SimpleNamespace(signature=dict.fromkeys(range(WORDS), "u64")), metadata).launch
-    driver.launcher_cls = functools.partial(_Launcher, common, while_compiling(driver.launcher_cls))
+    own = while_compiling(driver.launcher_cls)
+    driver.launcher_cls = lambda *kernel: _Launcher(common, own, *kernel) if _Launcher.shared else own(*kernel)

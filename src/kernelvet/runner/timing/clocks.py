@@ -11,6 +11,7 @@ import torch
 _FLUSHED_BYTES = 2**28  # as `triton.testing.do_bench` does
 _FLUSHES = 3  # to outlast the host's share of a call. A GPU that waited for the host would have time to hide work in.
 _PERSISTING_BYTES = 6  # CU_LIMIT_PERSISTING_L2_CACHE_SIZE
+_NOT_SUPPORTED = 801  # CUDA_ERROR_NOT_SUPPORTED. Every driver call gives 0 if it succeeds.
 
 
 class HostClock:
@@ -35,21 +36,25 @@ class HostClock:
 
 
 class DeviceClock:
-    """Nothing waits on the host, so launches are queued while the cache is being flushed."""
+    """Nothing waits on the host, so launches are queued while the cache is being flushed.
+
+    A call that itself waits leaves the GPU idle until `occupy`, and is charged for that. So `stop` does little.
+    """
 
     def __init__(self) -> None:
         self._driver = ctypes.CDLL("libcuda.so.1")
         self._flushed = torch.empty(_FLUSHED_BYTES // 4, dtype=torch.int32, device="cuda")
-        self._events: list[Any] = []
+        self._events: list[_Event] = []
         self._used = 0
-        self._stream = torch.cuda.current_stream()
-        self._everything = _event(timed=False)
+        self._stream = ctypes.c_void_p()
+        self._everything = _Event(timed=False)
         self._context = ctypes.c_void_p()
         self._driver.cuCtxGetCurrent(ctypes.byref(self._context))
-        self._unpin()
+        self._hold_every_stream = getattr(self._driver, "cuCtxWaitEvent", _before_cuda_12_5)
+        self._gather_every_stream = getattr(self._driver, "cuCtxRecordEvent", _before_cuda_12_5)
 
     def begin(self, calls: int) -> None:
-        self._events += [_event(timed=True) for _ in range(2 * calls - len(self._events))]
+        self._events += [_Event(timed=True) for _ in range(2 * calls - len(self._events))]
         self._used = 0
 
     def occupy(self) -> None:
@@ -57,35 +62,30 @@ class DeviceClock:
         self._flushed.zero_()
 
     def start(self) -> None:
-        self._stream = torch.cuda.current_stream()  # Looking it up later would be charged to a call that waits.
+        self._unpin()
+        self._stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
         for _ in range(_FLUSHES - 1):
             self._flushed.zero_()
-        if not self._on_every_stream("cuCtxWaitEvent", self._mark()):
+        if self._hold_every_stream(self._context, self._mark()):
             torch.cuda.synchronize()
 
     def stop(self) -> None:
-        if self._on_every_stream("cuCtxRecordEvent", self._everything):
-            self._everything.wait(self._stream)
-        else:
+        done = self._everything.handle
+        if self._gather_every_stream(self._context, done) or self._driver.cuStreamWaitEvent(self._stream, done, 0):
             torch.cuda.synchronize()
         self._mark()
-        self._unpin()
 
     def nanoseconds(self) -> int:
         torch.cuda.synchronize()
-        marks = self._events[: self._used]
+        marks = [mark.event for mark in self._events[: self._used]]
         return round(1e6 * sum(start.elapsed_time(end) for start, end in zip(marks[::2], marks[1::2])))
 
-    def _mark(self) -> Any:
-        event = self._events[self._used]
+    def _mark(self) -> ctypes.c_void_p:
+        mark = self._events[self._used]
         self._used += 1
-        event.record(self._stream)
-        return event
-
-    def _on_every_stream(self, name: str, event: Any) -> bool:
-        """False with a driver from before CUDA 12.5."""
-        function = getattr(self._driver, name, None)
-        return function is not None and not function(self._context, ctypes.c_void_p(event.cuda_event))
+        if self._driver.cuEventRecord(mark.handle, self._stream):
+            mark.event.record()  # PyTorch raises the error in words.
+        return mark.handle
 
     def _unpin(self) -> None:
         """Lines in the part of L2 that is set aside would outlast the flush."""
@@ -96,7 +96,12 @@ class DeviceClock:
             self._driver.cuCtxSetLimit(_PERSISTING_BYTES, ctypes.c_size_t(0))
 
 
-def _event(timed: bool) -> Any:
-    event = torch.cuda.Event(enable_timing=timed)
-    event.record()  # PyTorch creates it only now.
-    return event
+class _Event:
+    def __init__(self, timed: bool) -> None:
+        self.event: Any = torch.cuda.Event(enable_timing=timed)
+        self.event.record()  # PyTorch creates it only now.
+        self.handle = ctypes.c_void_p(self.event.cuda_event)
+
+
+def _before_cuda_12_5(context: ctypes.c_void_p, event: ctypes.c_void_p) -> int:
+    return _NOT_SUPPORTED

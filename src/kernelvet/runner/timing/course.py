@@ -12,7 +12,7 @@ import triton.testing
 
 from kernelvet.probes import spots
 from kernelvet.probes.blends import Blender
-from kernelvet.runner import context, launcher, waiting
+from kernelvet.runner import context, waiting
 from kernelvet.runner.kernels import Kernels
 from kernelvet.runner.settings import pytorch_defaults
 from kernelvet.runner.timing.clocks import DeviceClock, HostClock
@@ -35,7 +35,7 @@ class Course:
         waiting.STREAMS.one = False
         if device == "cuda":
             context.wait_as_usual()
-            launcher.stop_sharing()
+            kernels.launch_as_usual()
         waiting.finish_launches(device)
         with torch.no_grad():
             self._result = self._model(*self._inputs.values)
