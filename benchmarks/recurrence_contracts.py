@@ -7,6 +7,7 @@ Rows that OUT already has are not run again.
 
 import argparse
 import importlib.util
+import itertools
 import json
 import re
 import sys
@@ -31,7 +32,7 @@ class Job(NamedTuple):
         return " ".join([self.subject, self.member, *["packed"] * self.packed, *["stateless"] * (not self.state)])
 
 
-_FORMS = [(False, True), (True, True), (False, False)]  # packed, and with a state
+_FORMS = {"batched": (False, True), "packed": (True, True), "stateless": (False, False)}  # packed, and with a state
 _PEERS = {"fla": "recurrence_pinned", "flash_qla": "flash_qla"}
 
 
@@ -39,7 +40,8 @@ def jobs(kind: str) -> list[Job]:
     if kind == "bugs":
         return [Job(name, bug.member, bug.packed, bug.state) for name, bug in recurrence_bugs.BUGS.items()]
     subjects = [peer for peer in _PEERS if importlib.util.find_spec(peer)] if kind == "peers" else [kind]
-    every = (Job(subject, member, *form) for subject in subjects for member in recurrence.MEMBERS for form in _FORMS)
+    choices = itertools.product(subjects, recurrence.MEMBERS, _FORMS.values())
+    every = (Job(subject, member, *form) for subject, member, form in choices)
     return [job for job in every if job.subject != "flash_qla" or job.member == "gated_delta_rule"]
 
 
@@ -67,6 +69,7 @@ def judge(job: Job, **options: Any) -> dict[str, Any]:
         "head_size": options["head_size"],
         "versions": report.versions,
         "probes": {name: gate.probes for name, gate in report.gates.items()},
+        "statuses": {name: gate.status for name, gate in report.gates.items()},
         "findings": [
             {
                 name: getattr(finding, name)
@@ -90,17 +93,21 @@ def main() -> None:
     parser.add_argument("--head-size", type=int, default=128)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--member", choices=recurrence.MEMBERS)
+    parser.add_argument("--form", choices=_FORMS)
+    parser.add_argument("--time-limit", type=float, default=900, help="seconds for one check")
     parser.add_argument("--save", type=Path, help="a folder for each failure's input and stand-alone script")
     given = parser.parse_args()
     rows = [json.loads(line) for line in given.out.read_text().splitlines()] if given.out.exists() else []
     alike = (row for row in rows if (row["seed"], row["head_size"]) == (given.seed, given.head_size))
     done = set(map(_job, alike))
     wanted = [job for job in jobs(given.kind) if job not in done and given.member in (None, job.member)]
+    wanted = [job for job in wanted if _FORMS.get(given.form) in (None, (job.packed, job.state))]
+    options = {"head_size": given.head_size, "seed": given.seed, "time_limit": given.time_limit}
     with ProcessPoolExecutor(given.jobs, max_tasks_per_child=1) as pool, given.out.open("a") as out:
         futures = []
         for job in wanted:
             save = given.save and given.save / re.sub(r"\W+", "-", str(job))
-            futures.append(pool.submit(judge, job, head_size=given.head_size, seed=given.seed, save=save))
+            futures.append(pool.submit(judge, job, save=save, **options))
         for future in as_completed(futures):
             row = future.result()
             print(json.dumps(row), file=out, flush=True)

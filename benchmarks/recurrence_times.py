@@ -9,18 +9,28 @@ kernel's time, from PyTorch's profiler. fla's refusal of SSD's backward on Hoppe
 """
 
 import argparse
-import contextlib
 import itertools
 import json
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import recurrence_tuning
 import torch
-from recurrence_peers import DEVICE, MEMBERS, Tensors, installed, leaves, operator, ordinary, refusal, setting, step
+from recurrence_peers import (
+    DEVICE,
+    MEMBERS,
+    Tensors,
+    guard_lifted,
+    installed,
+    leaves,
+    operator,
+    ordinary,
+    refusal,
+    setting,
+    step,
+)
 from torch import Tensor
 from triton.testing import do_bench
 
@@ -98,12 +108,6 @@ def measure(function: Callable[..., Tensor], inputs: Tensors, d_output: Tensor, 
         "first_call_s": round(first_call, 1),
         **({"kernels": kernel_times(lambda: step(function, inputs, d_output))} if profiled else {}),
     }
-
-
-def guard_lifted(library: str, member: str) -> contextlib.AbstractContextManager[Any]:
-    if (library, member) == ("fla", "simple_gla"):
-        return mock.patch("fla.ops.common.chunk_o.TRITON_ABOVE_3_7_1", True)
-    return contextlib.nullcontext()
 
 
 def rows(member: str, case: Case, libraries: list[str], speed: float) -> Iterator[Row]:

@@ -9,7 +9,8 @@ curves  Text: twice natively, once through the PyTorch path on the same device, 
 speed   Whole optimiser steps at a larger size, one process at a time: native, portable and fla.
 
 The speed stage's kernels are built during the curves. fla keeps no tuning from that busy time: it takes what Triton's
-cache already has, and tunes the rest with the GPU to itself. A later row replaces an earlier one in the report.
+cache already has, and tunes the rest with the GPU to itself. Its guard against SSD's backward on Hopper is lifted.
+A later row replaces an earlier one in the report.
 On a CPU the PyTorch path stands in for the native one, which tries the script and shows nothing of the kernels.
 Exits with 1 unless each member ends within 1% of the PyTorch path and repeats its bits, and the delta rules recall 99%.
 """
@@ -30,9 +31,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+import recurrence_tuning
 import torch
 import training_report
-from recurrence_peers import refusal
+from recurrence_peers import guard_lifted, refusal
 from triton.runtime.cache import FileCacheManager
 
 from gatedscan import engine, last_backend
@@ -74,7 +76,7 @@ def through(path: str, member: str, tuned: bool) -> Iterator[None]:
             importlib.import_module(f"fla.ops.{member}" if tuned else "recurrence_pinned"), f"chunk_{member}"
         )
         theirs = MEMBERS[member]._replace(chunk=lambda *inputs, backend, **options: function(*inputs, **options))
-        with mock.patch.dict(MEMBERS, {member: theirs}):
+        with mock.patch.dict(MEMBERS, {member: theirs}), guard_lifted(path, member):
             yield
     else:
         yield
@@ -121,7 +123,10 @@ def speed(trainer: Trainer, steps: int) -> Row:
 def work(args: argparse.Namespace) -> None:
     """In a process of its own, whose jobs all take one path."""
     torch.set_num_threads(1)
+    if args.tuned:
+        recurrence_tuning.restrict(recurrence_tuning.shortlists(args.tuned))
     for job in (Job(*fields) for fields in json.loads(args.jobs)):
+        recurrence_tuning.forget()
         try:
             with contextlib.nullcontext() if job.kind == "speed" else tuning_forgotten():
                 found = perform(job, args)
@@ -193,6 +198,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-fla", action="store_true", help="leave fla out, though it is installed")
+    parser.add_argument("--tuned", type=Path, help="a Triton cache in which fla has tuned: see recurrence_tuning.py")
     parser.add_argument("--tiny", action="store_true", help="a few steps of a very small model, to try the script")
     parser.add_argument("--processes", type=int, default=len(os.sched_getaffinity(0)), help="at once, for the curves")
     parser.add_argument("--time-limit", type=float, default=540, help="seconds, after which runs are given up")
@@ -204,6 +210,8 @@ def main() -> None:
         parser.error("this needs a CUDA device; to try the script without one, pass --device cpu --tiny")
     if args.processes < 1 or not 0 < args.time_limit < 1e6:
         parser.error("--processes and --time-limit must be positive")
+    if args.tuned and not recurrence_tuning.shortlists(args.tuned):
+        parser.error(f"{args.tuned} holds no tuning")
     try:
         args.out.open("a" if args.stages else "r").close()
     except OSError as error:
