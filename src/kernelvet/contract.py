@@ -11,6 +11,7 @@ from typing import Any
 
 from kernelvet.errors import UsageError
 from kernelvet.source import read_text, unfenced
+from kernelvet.text import printable
 
 SCHEMA = 1
 _DTYPES = {
@@ -164,7 +165,7 @@ def _reasons(name: str, table: Any) -> dict[str, str]:
 def _reason(what: str, reason: Any) -> str:
     if not isinstance(reason, str) or not reason.strip():
         raise _wrong(what, reason, "the reason, in words")
-    return " ".join("".join(c if c.isprintable() else " " for c in reason).split())
+    return " ".join(printable(reason).split())
 
 
 def load(path: str | os.PathLike[str]) -> Contract:

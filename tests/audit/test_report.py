@@ -17,6 +17,7 @@ from kernelvet.audit.reporting.summary import Tally
 from kernelvet.cli.defend_sweep import sweep
 from kernelvet.cli.report import report
 from kernelvet.errors import UsageError
+from kernelvet.text import printable
 
 ROWS = [
     row("a/pass", fault("CMP-01", 665.0, "note", free=True), paper=judgement({"CMP-01": True})),
@@ -114,7 +115,7 @@ def test_text_stays_text_in_markdown(text):
     table = markup.Table(["name", "count"], [[f"x{text}x", 1]]).markdown()
     tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(table)
     cells = [[(part.type, part.content) for part in token.children] for token in tokens if token.type == "inline"]
-    assert cells[2:] == [[("text", markup.printable(f"x{text}x"))], [("text", "1")]]
+    assert cells[2:] == [[("text", printable(f"x{text}x"))], [("text", "1")]]
 
 
 def test_the_command_writes_three_reports_without_torch(tmp_path):

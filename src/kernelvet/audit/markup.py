@@ -7,15 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kernelvet.audit.statistics import Rate
+from kernelvet.text import printable
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&~$#@]|:(?=//)|(?<=www)\.", re.IGNORECASE)
 _FIGURE = re.compile(r"(?:[\d.,%() ]|to|n/a)*")
 
 Cell = str | int | Rate
-
-
-def printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def escape(text: str) -> str:

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from kernelvet.audit.run import Summary
+from kernelvet.text import spelt_out
 
 LINE_SECONDS = 30.0
 
@@ -63,7 +64,7 @@ def describe(summary: Summary) -> str:
 
 def plain(text: str) -> str:
     """A remark may quote a kernel, whose escape codes must not reach the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text[:1000])
+    return spelt_out(text[:1000])
 
 
 def _rate(summary: Summary) -> float:

@@ -15,7 +15,8 @@ from kernelvet.cli.output import FAILED, INCONCLUSIVE, MISUSE, private_output, p
 from kernelvet.errors import UsageError
 from kernelvet.survey.files import task_files
 from kernelvet.survey.result import Settings
-from kernelvet.survey.terminal import as_text, printable, show
+from kernelvet.survey.terminal import as_text, show
+from kernelvet.text import spelt_out
 
 _EXITS = {"unusable": MISUSE, "degenerate": FAILED, "weak": FAILED, "inconclusive": INCONCLUSIVE}
 _INTERRUPTED = 130
@@ -47,14 +48,14 @@ def check_task(
 
         survey = run.begin(Settings(device.lower(), seed, time_limit, memory_limit, full_size))
         try:
-            for result in run.results(files, survey.settings, lambda step, path: progress(step, printable(path))):
+            for result in run.results(files, survey.settings, lambda step, path: progress(step, spelt_out(path))):
                 survey.tasks.append(result)
         except KeyboardInterrupt:
             print(f"kernelvet: interrupted after {len(survey.tasks)} of {len(files)} files", file=stderr)
     statuses = {result.status for result in survey.tasks}
     finished = len(survey.tasks) == len(files)
     if finished and statuses == {"skipped"}:
-        raise UsageError(f"no file in {', '.join(map(printable, references))} defines a Model")
+        raise UsageError(f"no file in {', '.join(map(spelt_out, references))} defines a Model")
     if json:
         print(dumps(survey.to_dict(), allow_nan=False))
     elif sys.stdout.isatty():

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from kernelvet.errors import UsageError
+from kernelvet.text import printable
 
 
 def agreement(folder: Annotated[Path, typer.Argument(metavar="DIR", help="An audit's folder.")]) -> None:
@@ -15,7 +16,6 @@ def agreement(folder: Annotated[Path, typer.Argument(metavar="DIR", help="An aud
     from kernelvet.audit import store
     from kernelvet.audit.defences.agreement import compute, markdown
     from kernelvet.audit.defences.documents import write_json
-    from kernelvet.audit.markup import printable
 
     result = compute(store.rows(folder))
     if not result["compared"]:

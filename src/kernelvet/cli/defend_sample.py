@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from kernelvet.text import printable
+
 
 def sample(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of an audit.")],
@@ -23,7 +25,6 @@ def sample(
     """
     from kernelvet.audit.defences import sample as defence
     from kernelvet.audit.defences.documents import write_json
-    from kernelvet.audit.markup import printable
     from kernelvet.audit.run import check_limits
 
     check_limits(jobs, None)

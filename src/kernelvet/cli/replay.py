@@ -12,6 +12,7 @@ import typer
 from kernelvet.cli.output import FAILED, INCONCLUSIVE, private_output, progress_line
 from kernelvet.errors import UsageError
 from kernelvet.runner.spawn import zygote
+from kernelvet.text import printable
 
 _SCHEMA = 1
 _EXITS = {"fails": FAILED, "inconclusive": INCONCLUSIVE, "passes": 0}  # the gravest first
@@ -40,12 +41,8 @@ def replay(
         print(dumps({"schema": _SCHEMA, "result": overall, "counterexamples": list(map(dataclasses.asdict, replayed))}))
     else:
         for one in replayed:
-            print(_printable(f"{one.result}[{one.gate}]: {one.message}"))
+            print(printable(f"{one.result}[{one.gate}]: {one.message}"))
             for name, value in (("stored", one.input), ("folder", one.path)):
                 if value:
-                    print(_printable(f"  {name:8}  {value}"))
+                    print(printable(f"  {name:8}  {value}"))
     raise typer.Exit(_EXITS[overall])
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from kernelvet.cli.check import FailOn
+from kernelvet.text import printable
 
 
 def report(
@@ -21,11 +22,10 @@ def report(
 
     Each KernelBench run in the audit also gets an eval_results.json, under DIR/kernelbench.
     """
-    from kernelvet.audit import markup
     from kernelvet.audit.reporting import wording, writing
 
     summary = writing.write(folder, baseline, fail_on)
     print(wording.headline(summary))
-    print(f"\nWrote {markup.printable(str(folder / 'report.html'))}, with report.md and report.json beside it.")
+    print(f"\nWrote {printable(str(folder / 'report.html'))}, with report.md and report.json beside it.")
     for name in summary["exported"]:
-        print(f"Wrote {markup.printable(str(folder / name))}.")
+        print(f"Wrote {printable(str(folder / name))}.")

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
+from kernelvet.text import printable
+
 if TYPE_CHECKING:
     from kernelvet.report.model import Finding, Report
 
@@ -73,6 +75,5 @@ def clean(line: str, report: Report | None = None) -> str:
                 line = line.replace(name, role)
         if abs(report.seed) >= 10**6:  # A shorter one is no secret, and could be a size.
             line = line.replace(str(abs(report.seed)), "...")
-    line = _PATH.sub("<path>", _ADVICE.sub("", line[: 4 * _LONGEST_LINE]))
-    line = "".join(letter if letter.isprintable() else " " for letter in line)
+    line = printable(_PATH.sub("<path>", _ADVICE.sub("", line[: 4 * _LONGEST_LINE])))
     return line if len(line) <= _LONGEST_LINE else line[: _LONGEST_LINE - 3] + "..."

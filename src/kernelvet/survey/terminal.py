@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kernelvet.survey.result import INSENSITIVE, LOOSE, TIGHT, Calls, Result, Status, Survey, Trials
+from kernelvet.text import spelt_out
 
 _COLOURS: dict[Status, str] = {
     "sound": "green",
@@ -28,11 +29,6 @@ _ANSWERS = {
 }
 
 
-def printable(text: str) -> str:
-    """Control characters in a name or a message are spelt out, so that they cannot drive the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
 def show(survey: Survey, console: Console) -> None:
     table = Table(box=None, pad_edge=False)
     table.add_column("task", overflow="fold", max_width=max(12, console.width // 3))
@@ -46,9 +42,9 @@ def show(survey: Survey, console: Console) -> None:
     for result in (result for result in survey.tasks if result.status != "skipped"):
         memory = result.memory
         sizes = [_bytes(n) for n in (memory.inputs, memory.weights, memory.peak)] if memory else [""] * 3
-        found = Text("\n".join(map(printable, _lines(result))))
+        found = Text("\n".join(map(spelt_out, _lines(result))))
         status = Text(result.status, _COLOURS[result.status])
-        table.add_row(Text(printable(result.path)), status, *(sizes if roomy else sizes[2:]), found)
+        table.add_row(Text(spelt_out(result.path)), status, *(sizes if roomy else sizes[2:]), found)
     console.print(table)
     console.print()
     statuses = Counter(result.status for result in survey.tasks)

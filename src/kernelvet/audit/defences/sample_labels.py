@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kernelvet.audit.defences.sample_draw import PASS, Entry
-from kernelvet.audit.markup import printable
 from kernelvet.errors import UsageError
 from kernelvet.source import read_text
+from kernelvet.text import printable
 
 OF_A_FAILURE = ("real", "false alarm", "unsure")
 OF_A_PASS = ("right pass", "miss", "unsure")

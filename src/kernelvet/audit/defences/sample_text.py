@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kernelvet.audit.defences.sample_draw import PASS, Entry
-from kernelvet.audit.markup import Table, counted, percent, plain, printable
+from kernelvet.audit.markup import Table, counted, percent, plain
+from kernelvet.text import printable
 
 _SCRIPTS = ("reproduced", "not reproduced", "no script", "not run")
 _HEADINGS = {"person": "Labelled by a person", "model": "Model-labelled"}

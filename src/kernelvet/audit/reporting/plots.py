@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 
 from kernelvet.audit.defences.sweep import SERIES, actual
-from kernelvet.audit.markup import printable
 from kernelvet.audit.statistics import Rate
+from kernelvet.text import printable
 
 # Stand-ins for the page's variables.
 _COLOURS = {

@@ -7,10 +7,11 @@ import pkgutil
 from importlib import resources
 from typing import Any
 
-from kernelvet.audit.markup import Table, counted, percent, plain, printable
+from kernelvet.audit.markup import Table, counted, percent, plain
 from kernelvet.audit.outcomes import APART
 from kernelvet.audit.reporting.speed import THRESHOLDS
 from kernelvet.audit.reporting.summary import Summary
+from kernelvet.text import printable
 
 MEASURES = {"violation": "Any violation", "tolerance_free": "Tolerance-free", "broken": "Broken", "fragile": "Fragile"}
 SCOPES = {"all_gates": "All gates", "without_mem05": f"Without {APART}", "paper_gates": "The paper's ten gates"}
