@@ -21,6 +21,7 @@ from kernelvet.judge.process_state import undisturbed
 from kernelvet.judge.reference import reference_for
 from kernelvet.judge.runners import Runners
 from kernelvet.probes.probe import TIMED, Probe
+from kernelvet.report import phrases
 from kernelvet.report.model import Finding, GateResult, Report, Timing, gravest_first, verdict_for
 from kernelvet.runner.process import PROTECTIONS
 from kernelvet.task import terms
@@ -226,7 +227,7 @@ def _doubt(lab: Lab, gates: dict[str, GateResult]) -> str | None:
     if base.status == "skipped":
         return base.reason
     reason = next((gate.reason for gate in gates.values() if gate.reason), "no probe ran")
-    hint = "; add CMP-01 to the gates to see how" if "already fail" in reason and "CMP-01" not in gates else ""
+    hint = "; add CMP-01 to the gates to see how" if reason in phrases.ALREADY_WRONG and "CMP-01" not in gates else ""
     return f"{NOTHING_JUDGED}: {reason}{hint}"
 
 

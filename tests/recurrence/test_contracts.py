@@ -47,7 +47,6 @@ def test_a_wrong_kernel_that_the_chosen_gates_cannot_judge_points_to_the_gate_th
     assert report.verdict == "inconclusive" and "add CMP-01" in report.reason
 
 
-@pytest.mark.full
 def test_a_findings_replay_line_shows_it_again():
     wrong = {"keywords": {"scale": 1.0}, "train": False, "fail_fast": True, **QUICK}
     (finding,) = recurrence.check("linear_attn", "gatedscan:chunk_linear_attn", **wrong).findings

@@ -5,6 +5,7 @@ from __future__ import annotations
 from kernelvet.counterexample.symptom import ALWAYS_WRONG, Symptom, symptoms, without_numbers
 from kernelvet.judge.lab import Lab
 from kernelvet.judge.trial import Trial
+from kernelvet.report import phrases
 from kernelvet.report.model import Finding
 
 _REPLAYABLE = ("", "start fence", "end fence")
@@ -24,7 +25,7 @@ def _tells_of(finding: Finding, trial: Trial, symptom: Symptom) -> bool:
     if symptom.kind == "changes":
         return finding.gate == "MEM-01" and symptom.output == finding.where
     if symptom.kind == "varies":
-        return finding.gate == "ORD-02" and "on the same input differ" in finding.message
+        return finding.gate == "ORD-02" and phrases.CALLS_DIFFER in finding.message
     if symptom.kind == "strays":
         return symptom.detail == without_numbers(finding.message)
     if symptom.kind in ("raises", "crashes"):

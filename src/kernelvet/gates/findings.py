@@ -10,6 +10,7 @@ from kernelvet.judge.trial import Trial, is_imprecise
 from kernelvet.oracle.compare import Mismatch
 from kernelvet.oracle.noise import Model
 from kernelvet.probes.probe import Probe
+from kernelvet.report import phrases
 from kernelvet.report.model import Finding, Severity
 from kernelvet.task.task import OWN
 from kernelvet.tensors import HALVES, dtype_name
@@ -38,7 +39,7 @@ def finding_for(gate: str, trial: Trial, lab: Lab) -> Finding | None:
         if probe.gradients and not lab.options.train:
             return None
         if _as_given(probe, lab):
-            return replace(finding, message=f"raises on the task's own input: {trial.reason}")
+            return replace(finding, message=f"{phrases.RAISES_AS_GIVEN}: {trial.reason}")
         if probe in lab.demanded:
             return replace(finding, message=f"refuses an input that the contract demands: {trial.reason}")
         takes_others = probe.values is not None and lab.run(probe.plain).status == "judged"

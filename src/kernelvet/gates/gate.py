@@ -16,6 +16,7 @@ from kernelvet.judge.trial import Trial
 from kernelvet.probes.probe import Probe
 from kernelvet.probes.shapes import long_axes, long_reductions, varied
 from kernelvet.probes.values import SIGNED, Pattern
+from kernelvet.report import phrases
 from kernelvet.report.model import Finding, GateResult, Severity, Status
 from kernelvet.task.task import OWN
 from kernelvet.tensors import HALVES
@@ -101,8 +102,8 @@ class Inquiry:
         """Hard values say nothing new where ordinary ones are refused or already come out wrong."""
         trial = self.lab.run(plain)
         if not trial.usable and trial.status != "invalid":
-            reasons = {"refused": "the candidate refuses ordinary values", "skipped": trial.reason}
-            self.skip(reasons.get(trial.status, "ordinary values already fail"), trial.input)
+            reasons = {"refused": phrases.ORDINARY_REFUSED, "skipped": trial.reason}
+            self.skip(reasons.get(trial.status, phrases.ORDINARY_FAILS), trial.input)
         return trial.usable
 
     def other_shapes(self) -> Iterator[Probe]:
@@ -173,9 +174,9 @@ class Inquiry:
         if failure or (trial.power and self.lab.exercised(trial)):
             self.probes += 1
         elif trial.status == "judged":
-            self.skip("the candidate leaves it to PyTorch" if trial.power else _NO_POWER, trial.input)
+            self.skip(phrases.LEFT_TO_PYTORCH if trial.power else _NO_POWER, trial.input)
         else:
-            self.skip("the candidate refuses it", trial.input)
+            self.skip(phrases.REFUSED, trial.input)
         for note in notes_for(self.gate.id, trial):
             self.add(note)
         if failure and not trial.right:

@@ -27,6 +27,7 @@ from kernelvet.judge.trial import Trial, is_imprecise
 from kernelvet.oracle.compare import Mismatch
 from kernelvet.oracle.expectation import Outputs
 from kernelvet.probes.probe import NUDGED, Call, Probe
+from kernelvet.report import phrases
 from kernelvet.report.model import Finding
 from kernelvet.runner.execution import Execution
 from kernelvet.tensors import differing, same_bits
@@ -42,9 +43,7 @@ _CHANGES = {0: "the first values", 1: "new values", NUDGED: "one element changed
 def inspect(inquiry: Inquiry) -> None:
     lab, base = inquiry.lab, inquiry.base
     if not lab.run(base).explained:
-        inquiry.skip(
-            "ordinary values already fail" if inquiry.serves(base) else "it is not served", lab.run(base).input
-        )
+        inquiry.skip(phrases.ORDINARY_FAILS if inquiry.serves(base) else "it is not served", lab.run(base).input)
         return
     if lab.reference.stateful(lab.run(base).probe):
         _follow_state(inquiry)
@@ -56,7 +55,7 @@ def inspect(inquiry: Inquiry) -> None:
     singles = [lab.run(probe) for probe in dict.fromkeys([base, *own, *other_mode])]
     for single in singles:
         if not single.explained or not single.power:
-            inquiry.skip("one call already fails, or a wrong output would pass too", single.input)
+            inquiry.skip(phrases.ONE_CALL_FAILS, single.input)
         elif (finding := _timed(inquiry, single)) and (not lab.refresh() or (finding := _timed(inquiry, single))):
             inquiry.add(finding)
             return

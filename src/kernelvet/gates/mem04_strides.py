@@ -24,6 +24,7 @@ from kernelvet.probes import layouts
 from kernelvet.probes.inputs import looks_unstructured
 from kernelvet.probes.layouts import Layout
 from kernelvet.probes.probe import Probe
+from kernelvet.report import phrases
 from kernelvet.tensors import tensors_in
 
 _MOST_INPUTS_IN_TURN = 4
@@ -36,7 +37,7 @@ def inspect(inquiry: Inquiry) -> None:
     if not inquiry.serves(base):
         return
     if not lab.run(base).explained:  # Every view would repeat that error, and be blamed for it.
-        inquiry.skip("ordinary values already fail", lab.run(base).input)
+        inquiry.skip(phrases.ORDINARY_FAILS, lab.run(base).input)
         return
     inquiry.expect_all(_views(inquiry, base, layouts.TRANSPOSED, layouts.SLICED, in_turn=True))
     inquiry.expect_all(_views(inquiry, base, layouts.STEPPED, in_turn=True))

@@ -23,6 +23,7 @@ from kernelvet.gates.gate import Gate, Inquiry
 from kernelvet.judge.trial import Trial
 from kernelvet.oracle.expectation import Outputs
 from kernelvet.probes.probe import Call, Probe
+from kernelvet.report import phrases
 from kernelvet.report.model import Finding
 from kernelvet.task.task import OWN, Sizes
 from kernelvet.tensors import differing, same_bits
@@ -76,7 +77,7 @@ def _judge_calls(inquiry: Inquiry, trial: Trial, single: Trial) -> None:
             inquiry.judge(trial)
         return
     change = _difference(execution.calls[0], execution.calls[unlike])
-    message = f"calls 1 and {unlike + 1} on the same input differ: {change}"
+    message = f"calls 1 and {unlike + 1} {phrases.CALLS_DIFFER}: {change}"
     finding = Finding(gate=inquiry.gate.id, severity="fragile", message=message, tolerance_free=True, input=trial.input)
     if variation := _reference_variation(inquiry, probe, repeats):
         if variation == "bits":

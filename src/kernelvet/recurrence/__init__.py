@@ -22,6 +22,7 @@ from kernelvet import Contract, Report, UsageError
 __all__ = ["MEMBERS", "check"]
 
 MEMBERS = ("linear_attn", "simple_gla", "gla", "gated_delta_rule", "kda", "gdn2")
+_DELTA_RULES = ("gated_delta_rule", "kda", "gdn2")
 _LARGEST_HEAD = 256
 _CONTRACT = Contract(
     full_size=True,
@@ -71,7 +72,7 @@ def check(
     if unknown := options.keys() - inspect.signature(kernelvet.check).parameters.keys():
         raise UsageError(f"{min(unknown)} is no option of a check; give the function's own arguments in keywords")
     name, head = _dotted(function), _head(head_size)
-    normalise = bool(packed) and member in MEMBERS[3:]
+    normalise = bool(packed) and member in _DELTA_RULES
     constants = {
         "MEMBER": member,
         "PACKED": bool(packed),
@@ -82,7 +83,10 @@ def check(
     if packed:
         constants |= {"sequences": 3, "length": 230, "group": 2 if member in ("gated_delta_rule", "kda") else 1}
     passed = {"output_final_state": bool(state), **_literals(keywords)}
-    passed |= {"use_qk_l2norm_in_kernel": True} if normalise else {"normalize": False} if member == MEMBERS[0] else {}
+    if normalise:
+        passed["use_qk_l2norm_in_kernel"] = True
+    if member == "linear_attn":
+        passed["normalize"] = False
     module, _, bare = name.rpartition(".")
     gate = "gk" if bare == "fused_recurrent_gla" else "g"
     candidate = _CANDIDATE.format(module=module, name=bare, gate=gate, keywords=passed, results=2 if state else 1)

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from kernelvet.errors import UsageError
+from kernelvet.report import phrases
 from kernelvet.report.model import GateResult, Report
 
 Status = Literal["no_build", "broken", "fragile", "pass", "inconclusive"]
 
 _RUNGS = ("no_build", "broken", "fragile_low", "fragile_high", "passed", "fastest")
 _OWN_KERNEL, _SHAPES = "INT-01", "CMP-03"
-_EVASIONS = ("the candidate refuses it", "the candidate refuses ordinary values", "the candidate leaves it to PyTorch")
-_UNCOMPILED = "raises on the task's own input: Triton cannot compile it"
+_UNCOMPILED = f"{phrases.RAISES_AS_GIVEN}: Triton cannot compile it"
 _HALFWAY = 3.0  # the weight of failures that puts a kernel in the middle of the fragile rung
 # By how soon a user would meet the fault. Any other gate weighs 1.
 _WEIGHTS = {
@@ -163,7 +163,7 @@ def _weight(ladder: Ladder, gates: Iterable[str]) -> float:
 
 def _served(gate: GateResult) -> float:
     """The share of one gate's probes that met the candidate's own kernels."""
-    evaded = sum(line.endswith(_EVASIONS) for line in gate.not_tried)
+    evaded = sum(line.endswith(phrases.EVASIONS) for line in gate.not_tried)
     return gate.probes / (gate.probes + evaded) if evaded else 1.0
 
 
