@@ -55,6 +55,19 @@ def emulated(arch=100, multiprocessors=2, **options):
         yield session
 
 
+@pytest.fixture(
+    name="device", params=[pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.full)]
+)
+def native_device(request):
+    """Imported, it takes the place of conftest's `device`: a GPU that the native kernels serve, or the emulator."""
+    if request.param == "cuda":
+        skip_unless_native_serves()
+        yield "cuda"
+    else:
+        with emulated():
+            yield "cpu"
+
+
 @contextlib.contextmanager
 def by_default(backend):
     """What `backend="auto"` stands for. It is an error if the native backward is asked for and never runs.

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from native_support import backward_passes, emulated, large, needs_gluon, skip_unless_native_serves
+from native_support import backward_passes, emulated, large, native_device, needs_gluon  # noqa: F401
 from recurrence_support import (
     DELTA_RULES,
     MEMBERS,
@@ -22,16 +22,6 @@ from recurrence_support import (
 pytestmark = needs_gluon
 IN_CI = ("simple_gla", "gated_delta_rule", "gdn2")  # between them, every kernel
 full = pytest.mark.full
-
-
-@pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("cpu", marks=full)])
-def device(request):
-    if request.param == "cuda":
-        skip_unless_native_serves()
-        yield "cuda"
-    else:
-        with emulated():
-            yield "cpu"
 
 
 def three_chunks(member, V=128, **sizes):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from native_support import emulated, needs_gluon, skip_unless_native_serves
+from native_support import emulated, native_device, needs_gluon  # noqa: F401
 from recurrence_support import HEAD, assert_right, call, each, make, oracle, relative_errors, results
 
 from gatedscan import dispatch, portable
@@ -19,16 +19,6 @@ def short_segments():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("gatedscan.native.sweeps.SEGMENT", 128)
         yield
-
-
-@pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("cpu", marks=full)])
-def device(request):
-    if request.param == "cuda":
-        skip_unless_native_serves()
-        yield "cuda"
-    else:
-        with emulated():
-            yield "cpu"
 
 
 def natively(member, x, upstream=None, **options):
