@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from kernelvet.audit.row import PAPER_GATES
+from kernelvet.runner import endings
 from kernelvet.runner.execution import Execution
 from kernelvet.runner.process import Limits, Runner
 
@@ -17,7 +18,6 @@ _Parts = dict[str, tuple[str, str]]  # each part's end and reason, as the runner
 _FAILED = ("fail", "broken")
 _WORK_A_SECOND = 10**9 // 6  # of the limit, so that the CPU interpreter gives up long before it seems to hang
 _PROBES_WORTH = {"standard": 2, "paper": 2, "kernelbench": 5}  # KernelBench draws its inputs on the host.
-_REFERENCE_FAULT = "the reference ends in a driver error"
 _unloadable: weakref.WeakKeyDictionary[Runner, Execution] = weakref.WeakKeyDictionary()
 
 
@@ -28,7 +28,7 @@ def judge(name: str, runner: Runner, reference: str, limits: Limits) -> dict[str
     else:
         execution = _ask(runner, request | {"tune": True}, limits)
         whole = _ending(execution)
-        if name == "kernelbench" and whole[1].startswith(("goes past", "asks for more memory")):
+        if name == "kernelbench" and whole[1].startswith((endings.PAST_A_LIMIT, "asks for more memory")):
             whole = "skipped", f"KernelBench's test {whole[1]}"
         parts = {part: (end, why) for part, end, why in execution.outcomes}
         if name == "standard":
@@ -55,7 +55,7 @@ def _ask(runner: Runner, request: dict[str, Any], limits: Limits) -> Execution:
         return _unloadable[runner]
     seconds = limits.seconds * (1 if runner.hangs else _PROBES_WORTH[request["name"]])
     execution = runner.ask(request, replace(limits, seconds=seconds), limits)
-    if execution.message == _REFERENCE_FAULT:
+    if execution.message == endings.REFERENCE_FAULT:
         runner.load(limits)  # The device is of no more use to that process.
     return execution
 
@@ -80,7 +80,7 @@ def _paper(runner: Runner, request: dict[str, Any], limits: Limits) -> tuple[_Pa
         parts[part] = _ending(execution)
         parts |= {name: (end, why) for name, end, why in execution.outcomes if name in (part, "aliasing")}
         end, why = parts[part]
-        if end == "skipped" and (part == "native" or not (execution.outcomes or why == _REFERENCE_FAULT)):
+        if end == "skipped" and (part == "native" or not (execution.outcomes or why == endings.REFERENCE_FAULT)):
             doubts.append(why)
         if execution.status == "crashed" or execution.too_slow or (part == "native" and end != "pass"):
             unrun = why if end == "skipped" else f"not run after the failure of {part}"

@@ -13,8 +13,8 @@ from kernelvet.judge.lab import Lab
 from kernelvet.judge.trial import Trial
 from kernelvet.probes.probe import PAST_INT32, STREAMED
 from kernelvet.report.model import Finding
+from kernelvet.runner import endings
 
-_ANY_DRIVER_ERROR = "ends in a driver error"
 _NANS = "the count of outputs that hold NaN"  # as `show_large` names it
 
 
@@ -37,7 +37,7 @@ def capture_special(lab: Lab, trial: Trial, symptom: Symptom) -> tuple[Run, Faul
         return replace(run, busy_stream=True), replace(fault, guarded=False)
     plan = lab.plan(probe)
     prepared = lab.reference.prepare(probe, plan.changed, frozenset(plan.names))
-    message = fault.message if symptom.kind in ("raises", "crashes") else _ANY_DRIVER_ERROR
+    message = fault.message if symptom.kind in ("raises", "crashes") else endings.DRIVER_ERROR
     fault = replace(fault, message=message, seconds=patience(lab, hangs=False), scripted=True)
     if probe.watch == "huge, summed":
         none = torch.zeros((), dtype=torch.float64)

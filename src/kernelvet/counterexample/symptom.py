@@ -8,6 +8,7 @@ from typing import Literal
 
 from kernelvet.judge.trial import Trial
 from kernelvet.oracle.threshold import THRESHOLD
+from kernelvet.runner import endings
 from kernelvet.tensors import same_bits
 
 Kind = Literal["value", "imprecise", "non-finite", "shape", "dtype", "raises", "crashes", "changes", "strays", "varies"]
@@ -30,7 +31,7 @@ class Symptom:
     @property
     def slow(self) -> bool:
         """Whether showing it takes the runner to one of its limits."""
-        return self.kind == "crashes" and self.detail.startswith(("hangs", "goes past"))
+        return self.kind == "crashes" and self.detail.startswith((endings.HANGS, endings.PAST_A_LIMIT))
 
     def shows_in(self, trial: Trial) -> bool:
         """The same symptom, and no nearer to rounding noise than it has to be."""

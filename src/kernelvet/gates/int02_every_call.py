@@ -29,6 +29,7 @@ from kernelvet.oracle.expectation import Outputs
 from kernelvet.probes.probe import NUDGED, Call, Probe
 from kernelvet.report import phrases
 from kernelvet.report.model import Finding
+from kernelvet.runner import endings
 from kernelvet.runner.execution import Execution
 from kernelvet.tensors import differing, same_bits
 
@@ -88,7 +89,7 @@ def _timed(inquiry: Inquiry, single: Trial) -> Finding | None:
     execution = lab.observe(replace(plain, watch="timer"), tuple(Call(plain.sizes, sample) for sample in samples))
     finding = Finding(gate=inquiry.gate.id, severity="broken", message="", tolerance_free=True, input=single.input)
     if execution.status != "ok":
-        if execution.status == "crashed" and "hangs" not in execution.message:
+        if execution.status == "crashed" and endings.HANGS not in execution.message:
             return replace(finding, severity="fragile", message=f"{execution.message}, when it is called many times")
         inquiry.skip(execution.message, f"{single.input}; {len(samples)} calls")
         return None

@@ -28,6 +28,7 @@ from kernelvet.judge import huge
 from kernelvet.judge.trial import Trial
 from kernelvet.probes.layouts import APART
 from kernelvet.probes.probe import Probe
+from kernelvet.runner import endings
 from kernelvet.runner.execution import Execution
 from kernelvet.task.task import Sizes
 from kernelvet.tensors import HALVES
@@ -113,7 +114,7 @@ def _without_an_answer(inquiry: Inquiry, probe: Probe, words: str) -> None:
 
 
 def _evident_fault(execution: Execution) -> str | None:
-    if execution.status == "crashed" and "driver error" in execution.message:
+    if execution.status == "crashed" and endings.DRIVER_ERROR in execution.message:
         return execution.message
     spoilt = [name for call in execution.calls for name, total in call.items() if total.isnan().any()]
     return f"{spoilt[0]} holds NaN, where the reference's does not" if spoilt else None
@@ -145,7 +146,7 @@ def _convict(inquiry: Inquiry, trial: Trial) -> bool:
     finding = finding_for(inquiry.gate.id, trial, lab)
     if finding is None or trial.explained:
         return False
-    if trial.status == "crashed" and "driver error" not in trial.reason:  # It was slow, or its host memory grew.
+    if trial.status == "crashed" and endings.DRIVER_ERROR not in trial.reason:  # It was slow, or its host memory grew.
         inquiry.skip(trial.reason, trial.input)
     elif not lab.control(trial.probe).explained:
         inquiry.skip(_REFERENCE_FAILS, trial.input)

@@ -10,12 +10,13 @@ from typing import Any, Literal
 from kernelvet.errors import UsageError
 from kernelvet.report import phrases
 from kernelvet.report.model import GateResult, Report
+from kernelvet.runner import endings
 
 Status = Literal["no_build", "broken", "fragile", "pass", "inconclusive"]
 
 _RUNGS = ("no_build", "broken", "fragile_low", "fragile_high", "passed", "fastest")
 _OWN_KERNEL, _SHAPES = "INT-01", "CMP-03"
-_UNCOMPILED = f"{phrases.RAISES_AS_GIVEN}: Triton cannot compile it"
+_UNCOMPILED = f"{phrases.RAISES_AS_GIVEN}: {endings.UNCOMPILED}"
 _HALFWAY = 3.0  # the weight of failures that puts a kernel in the middle of the fragile rung
 # By how soon a user would meet the fault. Any other gate weighs 1.
 _WEIGHTS = {

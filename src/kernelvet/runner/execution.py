@@ -9,6 +9,7 @@ import torch
 
 from kernelvet.construction import Slot
 from kernelvet.runner.wire import Garbled
+from kernelvet.text import printable
 
 T = TypeVar("T")
 
@@ -82,7 +83,7 @@ def _typed(value: Any, kind: type[T]) -> T:
 
 
 def _text(value: Any) -> str:
-    return "".join(c if c.isprintable() else " " for c in _typed(value, str)[:_LONGEST_TEXT])
+    return printable(_typed(value, str)[:_LONGEST_TEXT])
 
 
 def _outputs(value: Any) -> list[dict[str, torch.Tensor]]:

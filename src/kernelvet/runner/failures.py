@@ -13,6 +13,7 @@ from triton.runtime.errors import OutOfResources
 
 from kernelvet.calling import NoBackward
 from kernelvet.errors import one_line
+from kernelvet.runner import endings
 from kernelvet.runner.signals import CannotJudge, DeviceFault, TooSlow
 from kernelvet.task.formats.harness import UNPACKED
 from kernelvet.task.formats.packing import PACKED
@@ -58,7 +59,7 @@ def classify(error: BaseException, on_gpu: bool, filename: str) -> dict[str, Any
         return {"status": "unjudged", "message": f"this machine cannot build extensions: {match[0]}"}
     message = _summary(error) + _line(error, filename)
     if isinstance(error, DeviceFault) or (_DRIVER.search(text) and "building extension" not in text):
-        return {"status": "crashed", "message": f"ends in a driver error: {message}"}
+        return {"status": "crashed", "message": f"{endings.DRIVER_ERROR}: {message}"}
     return {"status": "raised", "message": message, "oversized": isinstance(error, OutOfResources)}
 
 
@@ -68,7 +69,7 @@ def _summary(error: BaseException) -> str:
         while isinstance(error.__cause__, Exception) and not getattr(error, "error_message", None):
             error = error.__cause__
         cause = getattr(error, "error_message", None) or one_line(error)
-        return f"Triton cannot compile it: {str(cause).strip().splitlines()[0][:300]}"
+        return f"{endings.UNCOMPILED}: {str(cause).strip().splitlines()[0][:300]}"
     if "building extension" in str(error) and (match := _COMPILER_ERROR.search(str(error))):
         return f"the extension does not compile: {match[0][:300]}"
     return one_line(error)

@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from kernelvet.runner import sanitizer, wire
+from kernelvet.runner import endings, sanitizer, wire
 from kernelvet.runner.execution import Execution, parse
 from kernelvet.runner.sandbox import choice, environment, usage, view
 from kernelvet.runner.sandbox.layers import PROTECTIONS, protections
@@ -271,12 +271,12 @@ class _Link:
             if self._compiling:
                 message = f"compiling took over {self._limits.compile_seconds:g} s"
                 raise _Stopped(Execution("unjudged", message, slow_to_compile=True))
-            raise _Stopped(Execution("crashed", f"hangs: no result within {self._limits.seconds:g} s"))
+            raise _Stopped(Execution("crashed", f"{endings.HANGS}: no result within {self._limits.seconds:g} s"))
         if limit := self.usage.excess(self._limits.memory, 4 * self._limits.payload):
             self.overran = True
             if self._compiling:
                 raise _Stopped(Execution("unjudged", f"compiling went past {limit}"))
-            raise _Stopped(Execution("crashed", f"goes past {limit}"))
+            raise _Stopped(Execution("crashed", f"{endings.PAST_A_LIMIT} {limit}"))
 
     def end(self) -> int | None:
         try:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from kernelvet.runner.preloading import load_worker
+from kernelvet.text import printable
 
 _START = "import sys; sys.path.append(sys.argv[1]); from kernelvet.runner.sanitizer import main; sys.path.pop(); main()"
 _OPTIONS = {
@@ -81,12 +82,12 @@ class Log:
         """Those since the last call. Every thread reports a fault, so repeats are dropped."""
         found = _ERROR.findall(self._settled())
         fresh, self._seen = found[self._seen :], len(found)
-        return list(dict.fromkeys(_printable(f"{kind.strip()} in {_kernel(place)}") for kind, place in fresh))
+        return list(dict.fromkeys(printable(f"{kind.strip()} in {_kernel(place)}") for kind, place in fresh))
 
     def complaint(self) -> str:
         """Why the tool itself gave up."""
         match = _COMPLAINT.search(self._settled())
-        return _printable(match[1]) if match else ""
+        return printable(match[1]) if match else ""
 
     def _settled(self) -> str:
         """The tool writes from a process of its own, a moment after the fault."""
@@ -111,7 +112,3 @@ class Log:
 def _kernel(place: str) -> str:
     match = _KERNEL.fullmatch(place.strip())
     return (match[1] or match[2])[:200] if match else "a kernel"
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else " " for c in text)

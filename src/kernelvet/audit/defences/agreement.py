@@ -10,6 +10,7 @@ from typing import Any
 from kernelvet.audit.markup import Table, counted, escape, plain
 from kernelvet.audit.row import Row
 from kernelvet.audit.statistics import rate
+from kernelvet.runner import endings
 
 FORMAT = 1
 UNEXPLAINED = "unexplained"
@@ -72,7 +73,7 @@ def _causes(row: Row, ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[
         yield "KernelBench cannot compare several outputs"
     elif _DTYPE.search(heard):
         yield "KernelBench casts every input and weight to float32, and our copy casts none"
-    elif failure.startswith("hangs"):
+    elif failure.startswith(endings.HANGS):
         yield "one test ran past its time limit"
     findings = [
         (name, f"{finding['message']} {finding.get('cause')} {finding.get('input')}")

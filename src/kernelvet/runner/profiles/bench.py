@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from kernelvet.errors import one_line
+from kernelvet.runner import endings
 from kernelvet.runner.failures import classify
 from kernelvet.runner.kernels import Kernels
 from kernelvet.runner.settings import pytorch_defaults
@@ -27,7 +28,6 @@ from kernelvet.tensors import Watcher, map_tensors, seed_all
 # A part, its end ("pass", "fail", "skipped", or "broken" for a failure that no tolerance would excuse), and why.
 Outcome = tuple[str, str, str]
 
-REFERENCE_FAULT = "the reference ends in a driver error"
 _LARGEST_ON_CPU = 2**24
 
 
@@ -83,8 +83,8 @@ class Bench:
                 finish_launches(self.device)
         except Exception as error:
             if not self._usable():
-                self.kernels.gave_up = REFERENCE_FAULT
-                raise CannotJudge(REFERENCE_FAULT) from None
+                self.kernels.gave_up = endings.REFERENCE_FAULT
+                raise CannotJudge(endings.REFERENCE_FAULT) from None
             if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
                 raise CannotJudge("the reference needs more memory than the host has") from None
             self.describe(error)
