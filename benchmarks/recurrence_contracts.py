@@ -51,7 +51,7 @@ def judge(job: Job, **options: Any) -> dict[str, Any]:
             recurrence_bugs.seed(job.subject, Path(folder))
             module, options = recurrence_bugs.COPY, {"keywords": {"backend": "portable"}, "fail_fast": True, **options}
         elif job.subject in _PEERS:
-            module = _PEERS[job.subject]
+            module, options = _PEERS[job.subject], {"timeout": 600, **options}  # TileLang's compiling counts as a call.
         else:
             module, options = "gatedscan", {"keywords": {"backend": job.subject}, **options}
         sys.path.append(folder)
@@ -94,6 +94,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--member", choices=recurrence.MEMBERS)
     parser.add_argument("--form", choices=_FORMS)
+    parser.add_argument("--gates", help="ids or families; all by default")
     parser.add_argument("--time-limit", type=float, default=900, help="seconds for one check")
     parser.add_argument("--save", type=Path, help="a folder for each failure's input and stand-alone script")
     given = parser.parse_args()
@@ -102,7 +103,7 @@ def main() -> None:
     done = set(map(_job, alike))
     wanted = [job for job in jobs(given.kind) if job not in done and given.member in (None, job.member)]
     wanted = [job for job in wanted if _FORMS.get(given.form) in (None, (job.packed, job.state))]
-    options = {"head_size": given.head_size, "seed": given.seed, "time_limit": given.time_limit}
+    options = {"head_size": given.head_size, "seed": given.seed, "gates": given.gates, "time_limit": given.time_limit}
     with ProcessPoolExecutor(given.jobs, max_tasks_per_child=1) as pool, given.out.open("a") as out:
         futures = []
         for job in wanted:
