@@ -29,7 +29,7 @@ def recurrent(
     i = column + tl.arange(0, BV)
     j = tl.arange(0, BK)
     state = tiles.load_state(initial, index, column, K, V, BK, BV, V_FIRST)
-    for step in range(length):
+    for step in tl.range(length, num_stages=2):  # Or a token's loads would wait for one another.
         token = start + step
         here = token * HV + head
         query = _vector(q + token * q_stride + head // group * K, j, K)
