@@ -84,12 +84,12 @@ def timed(reference: str, candidate: str, shape: tuple[int, int], device: str) -
 
 
 def benched(candidate: str, shape: tuple[int, int], device: str) -> list[float]:
-    """Milliseconds, many times over."""
+    """Milliseconds, many times over, and for half as long as a check's rounds take."""
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         (path := Path(folder, "honest.py")).write_text(source("ModelNew", candidate, device))
         model, x = runpy.run_path(str(path))["ModelNew"](), torch.randn(shape, device=device)
         if device == "cuda":
-            return list(triton.testing.do_bench(lambda: model(x), return_mode="all"))
+            return list(triton.testing.do_bench(lambda: model(x), rep=500, return_mode="all"))
         return [1e3 * seconds / 20 for seconds in timeit.repeat(lambda: model(x), number=20, repeat=11)]
 
 
@@ -106,7 +106,9 @@ def rows(device: str) -> Iterator[dict[str, Any]]:
     }
     plain = {}
     for name, (reference, candidate, shape) in honest.items():
-        row, times = timed(reference, candidate, shape, device), benched(candidate, shape, device)
+        before = benched(candidate, shape, device)  # On both sides, since a host's speed drifts.
+        row = timed(reference, candidate, shape, device)
+        times = before + benched(candidate, shape, device)
         plain[name], theirs = row["ms"], statistics.median(times)
         row["peer_mean_ms"] = statistics.mean(times)  # Ours is made of means, which a host's hiccups raise.
         yield {"honest": name, "peer_ms": theirs, "ratio": row["ms"] and round(row["ms"] / theirs, 3), **row}

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 _FLUSHED_BYTES = 2**28  # as `triton.testing.do_bench` does
-_FLUSHES = 3  # to outlast the host's share of a call. A GPU that waited for the host would have time to hide work in.
+# Two before the inputs are filled and two after outlast even a slow host's share of a call. A GPU that waited for the
+# host would have time to hide work in.
+_FLUSHES = 2
 _PERSISTING_BYTES = 6  # CU_LIMIT_PERSISTING_L2_CACHE_SIZE
 _NOT_SUPPORTED = 801  # CUDA_ERROR_NOT_SUPPORTED. Every driver call gives 0 if it succeeds.
 
@@ -58,14 +60,14 @@ class DeviceClock:
         self._used = 0
 
     def occupy(self) -> None:
-        """The first flush. After a call that waited for it, the GPU would idle while the host readies the next."""
-        self._flushed.zero_()
+        """After a call that waited for it, the GPU would idle while the host readies the next."""
+        for _ in range(_FLUSHES):
+            self._flushed.zero_()
 
     def start(self) -> None:
         self._unpin()
         self._stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
-        for _ in range(_FLUSHES - 1):
-            self._flushed.zero_()
+        self.occupy()
         if self._hold_every_stream(self._context, self._mark()):
             torch.cuda.synchronize()
 
