@@ -109,3 +109,8 @@ def test_the_callers_random_state_is_left_alone():
 def test_misuse_names_the_argument(arguments, words):
     with pytest.raises(kernelvet.UsageError, match=words):
         kernelvet.check(torch.neg, torch.neg, **arguments)
+
+
+def test_a_triton_kernel_in_the_references_place_is_named():
+    with pytest.raises(kernelvet.UnusableReference, match=r"reference scale launches a Triton kernel.*swapped"):
+        kernelvet.check(scale, torch.mul, [torch.rand(8, 64), 2.5])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import traceback
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -34,6 +35,11 @@ class Dimension:
         return dict(sizes).get(self.names[0], self.own)
 
 
+def _in_triton(error: BaseException) -> bool:
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return "triton.runtime.jit" in modules
+
+
 class Sizer:
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -41,6 +47,11 @@ class Sizer:
         try:
             self.own = self._measures[OWN] = measure(task.variant(OWN))
         except (Exception, SystemExit) as error:
+            if _in_triton(error):  # References are measured on a CPU, where Triton's own message names no cause.
+                raise UnusableReference(
+                    f"the reference {task.name} launches a Triton kernel, and must be plain PyTorch; "
+                    "are the reference and the candidate swapped?"
+                ) from None
             raise UnusableReference(f"the reference {task.name} fails on its own inputs: {one_line(error)}") from None
 
     def measure(self, sizes: Sizes) -> Measure | None:
