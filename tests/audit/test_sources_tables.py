@@ -175,7 +175,7 @@ def test_no_value_stops_the_reading(tmp_path_factory, fields):
     [
         ([], {}, "has no rows"),
         ([json.dumps(ROWS)], {}, "one object a line"),
-        ([{"code": "x"}], {}, "no column 'reference' or 'candidate'; it has 'code'.*drkernel"),
+        ([{"code": "x"}], {}, "no column 'reference' or 'candidate'; it has 'code'.*--column .*--preset .*drkernel"),
         (ROWS, {"columns": {"accepted": "ok"}}, "no column 'ok'; it has 'id'"),
         (ROWS, {"columns": {"candidate": "id.code"}}, "no column 'id.code'"),
         (ROWS, {"columns": {"kernel": "id"}}, "no field 'kernel'.*candidate"),

@@ -37,7 +37,7 @@ def open_table(
         mapping = {**layout.columns, **columns}
     else:
         mapping = {field: field for field in FIELDS} | dict(columns)
-        advice = f"Map the reference and the candidate to columns, or name a preset ({', '.join(PRESETS)})"
+        advice = f"Pass --column reference=NAME --column candidate=NAME, or a --preset ({', '.join(PRESETS)})"
         _require(given, sample, tuple(mapping[field] for field in _TEXTS), advice)
     _require(given, sample, tuple(columns.values()), "A dotted path such as a.b reaches inside a column")
     problems = Problems(references) if layout and layout.joins else None
