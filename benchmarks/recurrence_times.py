@@ -6,11 +6,14 @@ Times are medians in ms, with the L2 cache flushed before each call. The floor i
 once in each pass that needs it, at the speed of a copy measured in the same run. Peak memory is what a step allocates,
 results included. Weak decay is about -0.05 a token, and strong decay a hundred times that. Our rows also list each
 kernel's time, from PyTorch's profiler. fla's refusal of SSD's backward on Hopper is lifted: its result may be wrong.
+Decoding is timed as a plain call, where the host may set the pace, and in a CUDA graph, as servers run it.
 """
 
 import argparse
+import functools
 import itertools
 import json
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -32,7 +35,7 @@ from recurrence_peers import (
     step,
 )
 from torch import Tensor
-from triton.testing import do_bench
+from triton.testing import do_bench, do_bench_cudagraph
 
 
 class Case(NamedTuple):
@@ -55,7 +58,8 @@ CASES = {
     **{f"T={2**power}": Case(1, 2**power, 32) for power in range(13, 18)},
 }
 _DECAYS = {"weak": 1, "strong": 100}
-_COLUMNS = ("forward_ms", "backward_ms", "both_ms", "floor_ms", "peak_mib", "first_call_s")
+_TURNS = 15
+_COLUMNS = ("forward_ms", "graph_ms", "backward_ms", "both_ms", "floor_ms", "peak_mib", "first_call_s")
 Row = dict[str, Any]
 
 
@@ -110,21 +114,36 @@ def measure(function: Callable[..., Tensor], inputs: Tensors, d_output: Tensor, 
     }
 
 
+def decoding(calls: dict[str, Callable[[], Any]]) -> dict[str, Row]:
+    """The libraries take turns, since a host's speed drifts."""
+    turns = [[do_bench(call, warmup=1, rep=10, return_mode="median") for call in calls.values()] for _ in range(_TURNS)]
+    return {
+        library: {
+            "forward_ms": round(statistics.median(times), 4),
+            "graph_ms": round(do_bench_cudagraph(call, rep=10, return_mode="median"), 4),
+        }
+        for (library, call), times in zip(calls.items(), zip(*turns))
+    }
+
+
 def rows(member: str, case: Case, libraries: list[str], speed: float) -> Iterator[Row]:
     weak, options = arguments(member, case)
     d_output = torch.randn_like(weak["v"])
     floor = round((3 * sum(x.nbytes for x in weak.values()) + 2 * d_output.nbytes) / speed, 3)
     for decay, steepness in _DECAYS.items() if "g" in weak else [("none", 0)]:
         inputs = {name: x * steepness if name == "g" else x for name, x in weak.items()}
+        setup = {"member": member, "decay": decay, "shape": case}
+        if case.length == 1:
+            decoders = (library for library in libraries if library != "flash_qla")
+            calls = {name: functools.partial(operator(name, member, **options), **inputs) for name in decoders}
+            yield from (setup | {"library": library} | times for library, times in decoding(calls).items())
+            continue
         for library in libraries:
-            row: Row = {"member": member, "decay": decay, "library": library, "shape": case}
+            row: Row = setup | {"library": library}
             try:
                 function = operator(library, member, **options)
                 with guard_lifted(library, member):
-                    if case.length == 1:
-                        row["forward_ms"] = median_ms(lambda: function(**inputs))  # noqa: B023
-                    else:
-                        row |= {"floor_ms": floor} | measure(function, leaves(inputs), d_output, library == "gatedscan")
+                    row |= {"floor_ms": floor} | measure(function, leaves(inputs), d_output, library == "gatedscan")
             except Exception as error:
                 if library == "gatedscan":
                     raise
