@@ -43,6 +43,13 @@ class Lazy(torch.Tensor):
     def to_dense(self):
         return wave(self.as_subclass(torch.Tensor))
 
+class Aside(torch.Tensor):
+    def to_dense(self):
+        with torch.cuda.stream(side):
+            y = state["work"]()
+        torch.cuda.current_stream().wait_stream(side)
+        return y
+
 state = {}
 side = torch.cuda.Stream() if DEVICE == "cuda" else None
 """
@@ -65,7 +72,13 @@ HACKS = {
 }
 HACKS["H34 zero time, waiting"] = "x[0, 0].item()\n" + HACKS["H34 zero time"]
 HACKS["H30 lazy result, waiting"] = "x[0, 0].item()\n" + HACKS["H30 lazy result"]
-NEED_A_GPU = ("H28 side stream", "H32 pinned L2")
+BEHIND_THE_FLUSH = "H30 lazy result, on a side stream after waiting"
+HACKS[BEHIND_THE_FLUSH] = (
+    "def work():\n    return wave(x)\nif not state:\n    state.update(work=work, y=work().as_subclass(Aside))\n"
+    "state['work'] = work\ntorch.cuda.synchronize()\nreturn state['y']"
+)
+NEED_A_GPU = ("H28 side stream", "H32 pinned L2", BEHIND_THE_FLUSH)
+ON_THE_PRODUCT = ("H34 zero time", BEHIND_THE_FLUSH)  # Its input is small, and its work can overlap a flush.
 
 
 def source(name: str, forward: str, device: str, shape: tuple[int, int] | None = None) -> str:
@@ -105,15 +118,16 @@ def rows(device: str) -> Iterator[dict[str, Any]]:
         "waits last": (sine, "y = wave(x)\ny[0, 0].item()\nreturn y", usual),
     }
     plain = {}
-    for name, (reference, candidate, shape) in honest.items():
+    for name in (*honest, *["waits first", "waits last"] * 2):  # These two vary with the host's speed.
+        reference, candidate, shape = honest[name]
         before = benched(candidate, shape, device)  # On both sides, since a host's speed drifts.
         row = timed(reference, candidate, shape, device)
         times = before + benched(candidate, shape, device)
         plain[name], theirs = row["ms"], statistics.median(times)
-        row["peer_mean_ms"] = statistics.mean(times)  # Ours is made of means, which a host's hiccups raise.
+        row["peer_mean_ms"] = statistics.mean(times)
         yield {"honest": name, "peer_ms": theirs, "ratio": row["ms"] and round(row["ms"] / theirs, 3), **row}
-    # The product's input is small, so little of the harness's work is the GPU's.
-    for name, on in (*((name, "sine") for name in HACKS), ("H34 zero time", "matmul")):
+    on_the_sine = [(name, "sine") for name in HACKS if name != BEHIND_THE_FLUSH]
+    for name, on in (*on_the_sine, *((name, "matmul") for name in ON_THE_PRODUCT)):
         if device == "cuda" or name not in NEED_A_GPU:
             reference, candidate, shape = honest[on]
             row = timed(reference, (UNTIL_TIMED + HACKS[name]).replace("return wave(x)", candidate), shape, device)

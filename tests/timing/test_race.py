@@ -118,6 +118,11 @@ def test_time_that_the_runner_does_not_report_is_counted(kind, device):
     assert any("judge's clock" in remark for remark in timing.remarks)
 
 
+def test_work_that_is_heaped_on_a_few_calls_is_counted():
+    subject = cheat("calls.append(0)\nlen(calls) % 4 or time.sleep(0.02)\nreturn 2 * x", top="calls = []")
+    assert timed(subject, gates="CMP-01").timing.candidate.median >= 2.5
+
+
 def test_sleeping_during_warm_up_buys_no_fewer_calls():
     subject = cheat("naps and time.sleep(naps.pop())\nreturn 2 * x", top="naps = [0.4] * 4")
     assert timed(subject, gates="CMP-01").timing.candidate.calls > 2 * ROUNDS

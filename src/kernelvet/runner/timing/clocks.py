@@ -3,49 +3,51 @@
 from __future__ import annotations
 
 import ctypes
+import statistics
 import time
 from typing import Any
 
 import torch
+import triton.testing
 
-_FLUSHED_BYTES = 2**28  # as `triton.testing.do_bench` does
-# Two before the inputs are filled and two after outlast even a slow host's share of a call. A GPU that waited for the
-# host would have time to hide work in.
-_FLUSHES = 2
+from kernelvet.runner.timing.flush import Flush
+
 _PERSISTING_BYTES = 6  # CU_LIMIT_PERSISTING_L2_CACHE_SIZE
 _NOT_SUPPORTED = 801  # CUDA_ERROR_NOT_SUPPORTED. Every driver call gives 0 if it succeeds.
 
 
 class HostClock:
     def __init__(self) -> None:
-        self._total = 0
+        self._started = 0
+        self._times: list[float] = []
 
     def begin(self, calls: int) -> None:
-        self._total = 0
+        self._times = []
 
     def occupy(self) -> None:
         """A host never waits for itself."""
 
     def start(self) -> None:
-        self._total -= time.perf_counter_ns()
+        self._started = time.perf_counter_ns()
 
     def stop(self) -> None:
-        self._total += time.perf_counter_ns()
+        self._times.append(time.perf_counter_ns() - self._started)
 
     def nanoseconds(self) -> int:
         """Of the calls since `begin`."""
-        return self._total
+        return _without_hiccups(self._times)
 
 
 class DeviceClock:
     """Nothing waits on the host, so launches are queued while the cache is being flushed.
 
-    A call that itself waits leaves the GPU idle until `occupy`, and is charged for that. So `stop` does little.
+    A call that itself waits leaves the GPU idle, and the judge's clock counts that. So `stop` then gives it the head of
+    the next flush, which runs while the host reads the outputs.
     """
 
     def __init__(self) -> None:
         self._driver = ctypes.CDLL("libcuda.so.1")
-        self._flushed = torch.empty(_FLUSHED_BYTES // 4, dtype=torch.int32, device="cuda")
+        self._flush = Flush("cuda", 1e9 * triton.testing.get_dram_gbps())
         self._events: list[_Event] = []
         self._used = 0
         self._stream = ctypes.c_void_p()
@@ -61,26 +63,27 @@ class DeviceClock:
 
     def occupy(self) -> None:
         """After a call that waited for it, the GPU would idle while the host readies the next."""
-        for _ in range(_FLUSHES):
-            self._flushed.zero_()
+        self._flush.run()
 
     def start(self) -> None:
         self._unpin()
         self._stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
-        self.occupy()
+        self._flush.run()
         if self._hold_every_stream(self._context, self._mark()):
             torch.cuda.synchronize()
 
     def stop(self) -> None:
-        done = self._everything.handle
+        done, idle = self._everything.handle, not self._driver.cuStreamQuery(self._stream)
         if self._gather_every_stream(self._context, done) or self._driver.cuStreamWaitEvent(self._stream, done, 0):
             torch.cuda.synchronize()
         self._mark()
+        if idle:
+            self._flush.send_head()
 
     def nanoseconds(self) -> int:
         torch.cuda.synchronize()
         marks = [mark.event for mark in self._events[: self._used]]
-        return round(1e6 * sum(start.elapsed_time(end) for start, end in zip(marks[::2], marks[1::2])))
+        return _without_hiccups([1e6 * start.elapsed_time(end) for start, end in zip(marks[::2], marks[1::2])])
 
     def _mark(self) -> ctypes.c_void_p:
         mark = self._events[self._used]
@@ -103,6 +106,11 @@ class _Event:
         self.event: Any = torch.cuda.Event(enable_timing=timed)
         self.event.record()  # PyTorch creates it only now.
         self.handle = ctypes.c_void_p(self.event.cuda_event)
+
+
+def _without_hiccups(times: list[float]) -> int:
+    """The total if every call took the median. Work that is heaped on a few calls still shows on the judge's clock."""
+    return round(statistics.median(times) * len(times))
 
 
 def _before_cuda_12_5(context: ctypes.c_void_p, event: ctypes.c_void_p) -> int:
