@@ -1,4 +1,5 @@
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelvet.runner.timing import clocks
 from kernelvet.runner.timing.flush import Flush
+from kernelvet.runner.timing.rehearsal import Rehearsal
 
 
 class Writes(TorchDispatchMode):
@@ -30,7 +32,7 @@ def test_every_flush_writes_as_much(speed, heads):
                 flush.send_head()
             flush.run()
         assert sum(writes.sizes) == 2**29
-        assert not early or writes.sizes[0] <= speed * 2e-5
+        assert not early or writes.sizes[0] <= speed * 3e-5
 
 
 def test_a_hiccup_is_not_charged(monkeypatch):
@@ -48,7 +50,7 @@ def test_a_hiccup_is_not_charged(monkeypatch):
 @pytest.mark.parametrize("waits", [False, True])
 def test_only_a_call_that_leaves_the_gpu_idle_gets_the_head_of_a_flush(waits):
     torch.cuda.synchronize()
-    clock = clocks.DeviceClock()
+    clock = clocks.DeviceClock(triton_kernels=False)
     clock.begin(1)
     clock.start()
     with Writes() as writes:
@@ -58,3 +60,19 @@ def test_only_a_call_that_leaves_the_gpu_idle_gets_the_head_of_a_flush(waits):
         clock.stop()
     assert [0 < size < 2**28 for size in writes.sizes] == [True] * waits
     assert clock.nanoseconds() > 10**8
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_launch_is_rehearsed_only_after_a_call_that_waited(waits):
+    clock = clocks.DeviceClock(triton_kernels=True)
+    clock.begin(2)
+    torch.cuda._sleep(10**9)
+    clock.start()
+    if waits:
+        torch.cuda.synchronize()
+    torch.cuda._sleep(10**9)
+    clock.stop()
+    with mock.patch.object(Rehearsal, "run", autospec=True, side_effect=Rehearsal.run) as rehearsed:
+        clock.start()
+    assert rehearsed.call_count == waits

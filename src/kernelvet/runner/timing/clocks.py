@@ -11,6 +11,7 @@ import torch
 import triton.testing
 
 from kernelvet.runner.timing.flush import Flush
+from kernelvet.runner.timing.rehearsal import Rehearsal
 
 _PERSISTING_BYTES = 6  # CU_LIMIT_PERSISTING_L2_CACHE_SIZE
 _NOT_SUPPORTED = 801  # CUDA_ERROR_NOT_SUPPORTED. Every driver call gives 0 if it succeeds.
@@ -45,7 +46,9 @@ class DeviceClock:
     the next flush, which runs while the host reads the outputs.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, triton_kernels: bool) -> None:
+        self._rehearsal = Rehearsal("cuda") if triton_kernels else None
+        self._waited = False  # in the last call
         self._driver = ctypes.CDLL("libcuda.so.1")
         self._flush = Flush("cuda", 1e9 * triton.testing.get_dram_gbps())
         self._events: list[_Event] = []
@@ -69,6 +72,8 @@ class DeviceClock:
         self._unpin()
         self._stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
         self._flush.run()
+        if self._waited and self._rehearsal:
+            self._rehearsal.run()
         if self._hold_every_stream(self._context, self._mark()):
             torch.cuda.synchronize()
 
@@ -79,6 +84,7 @@ class DeviceClock:
         self._mark()
         if idle:
             self._flush.send_head()
+        self._waited = idle or not self._driver.cuEventQuery(self._events[self._used - 2].handle)
 
     def nanoseconds(self) -> int:
         torch.cuda.synchronize()

@@ -39,7 +39,7 @@ class Course:
         waiting.finish_launches(device)
         with torch.no_grad():
             self._result = self._model(*self._inputs.values)
-        self._clock = DeviceClock() if device == "cuda" else HostClock()
+        self._clock = DeviceClock(triton_kernels=kernels.defined > 0) if device == "cuda" else HostClock()
         if device == "cuda":
             kernels.timer = _tuning_time
 

@@ -6,7 +6,7 @@ import torch
 
 _BYTES = 2**28  # as `triton.testing.do_bench` does
 _PASSES = 2  # in a run. With two runs for each call, even a slow host stays ahead, and leaves no gap to hide work in.
-_HEAD_SECONDS = 2e-5  # Work could hide behind the head, so it lasts no longer than a wait for the GPU costs.
+_HEAD_SECONDS = 3e-5  # Work could hide behind the head, so it lasts only about what a wait for the GPU costs.
 _ALIGNMENT = 1024
 
 
