@@ -10,7 +10,7 @@ import torch
 import triton
 
 
-def _nothing(pointer, count):  # type: ignore[no-untyped-def]  # noqa: ANN001
+def _nothing(pointer, count):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
     pass
 
 
