@@ -14,7 +14,8 @@ from gatedscan.nn.members import MEMBERS
 from gatedscan.training.plot import drawing
 
 MAIN = {"batch": "(4, 8192, 32)", "long": "(1, 32768, 32)", "packed": "Packed"}
-OTHERS = {"small": "(2, 2048, 16)", "narrow": "(1, 65536, 4)", "olmo": "K 96, V 192", "decoding": "Decoding"}
+OTHERS = {"small": "(2, 2048, 16)", "narrow": "(1, 65536, 4)", "olmo": "K 96, V 192"}
+OTHERS |= {"decoding": "Decoding", "graph": "In a graph"}
 LIBRARIES = {"gatedscan": "gatedscan", "fla": "fla", "flash_qla": "FlashQLA", "floor": "floor"}
 
 
@@ -30,6 +31,8 @@ class Times:
     def ms(self, member: str, library: str, case: str) -> float | None:
         if library == "floor":
             return self.figure("floor_ms", member, "gatedscan", case)
+        if case == "graph":
+            return self.figure("graph_ms", member, library, "decoding")
         return self.figure("forward_ms" if case == "decoding" else "both_ms", member, library, case)
 
     def against_fla(self, member: str, library: str) -> str:

@@ -57,7 +57,7 @@ class GateResult:
 
 @dataclass(frozen=True, kw_only=True)
 class Duration:
-    """Of one call, in milliseconds. The calls are made in rounds, and the spread is that of the rounds' means."""
+    """Of one call, in milliseconds. The calls are made in rounds, and the spread is that of the rounds' medians."""
 
     median: float
     std: float
