@@ -67,6 +67,7 @@ def judge(job: Job, **options: Any) -> dict[str, Any]:
         **facts,
         "device": torch.cuda.get_device_name() if report.device == "cuda" else "cpu",
         "head_size": options["head_size"],
+        "gates": options.get("gates"),
         "versions": report.versions,
         "probes": {name: gate.probes for name, gate in report.gates.items()},
         "statuses": {name: gate.status for name, gate in report.gates.items()},
@@ -85,6 +86,11 @@ def _job(row: dict[str, Any]) -> Job:
     return Job(*(row[name] for name in Job._fields))
 
 
+def finished(rows: list[dict[str, Any]], **settings: Any) -> set[Job]:
+    """A check of some gates does not stand for a check of all."""
+    return {_job(row) for row in rows if all(row.get(name) == value for name, value in settings.items())}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kind", choices=["portable", "native", "bugs", "peers"])
@@ -99,8 +105,7 @@ def main() -> None:
     parser.add_argument("--save", type=Path, help="a folder for each failure's input and stand-alone script")
     given = parser.parse_args()
     rows = [json.loads(line) for line in given.out.read_text().splitlines()] if given.out.exists() else []
-    alike = (row for row in rows if (row["seed"], row["head_size"]) == (given.seed, given.head_size))
-    done = set(map(_job, alike))
+    done = finished(rows, seed=given.seed, head_size=given.head_size, gates=given.gates)
     wanted = [job for job in jobs(given.kind) if job not in done and given.member in (None, job.member)]
     wanted = [job for job in wanted if _FORMS.get(given.form) in (None, (job.packed, job.state))]
     options = {"head_size": given.head_size, "seed": given.seed, "gates": given.gates, "time_limit": given.time_limit}

@@ -133,15 +133,15 @@ def rows(member: str, case: Case, libraries: list[str], speed: float) -> Iterato
     for decay, steepness in _DECAYS.items() if "g" in weak else [("none", 0)]:
         inputs = {name: x * steepness if name == "g" else x for name, x in weak.items()}
         setup = {"member": member, "decay": decay, "shape": case}
-        if case.length == 1:
-            decoders = (library for library in libraries if library != "flash_qla")
-            calls = {name: functools.partial(operator(name, member, **options), **inputs) for name in decoders}
-            yield from (setup | {"library": library} | times for library, times in decoding(calls).items())
-            continue
+        decoders: dict[str, Callable[[], Any]] = {}
         for library in libraries:
             row: Row = setup | {"library": library}
             try:
                 function = operator(library, member, **options)
+                if case.length == 1:
+                    function(**inputs)
+                    decoders[library] = functools.partial(function, **inputs)
+                    continue
                 with guard_lifted(library, member):
                     row |= {"floor_ms": floor} | measure(function, leaves(inputs), d_output, library == "gatedscan")
             except Exception as error:
@@ -149,6 +149,7 @@ def rows(member: str, case: Case, libraries: list[str], speed: float) -> Iterato
                     raise
                 row["refused"] = refusal(error)
             yield row
+        yield from (setup | {"library": library} | times for library, times in decoding(decoders).items())
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""benchmarks/recurrence_report.py and recurrence_tuning.py, which need no GPU."""
+"""The parts of the speed benchmark that need no GPU."""
 
 import json
 import sys
@@ -10,6 +10,7 @@ from triton.runtime.errors import OutOfResources
 
 sys.path.append(str(ROOT / "benchmarks"))
 import recurrence_report
+import recurrence_times
 import recurrence_tuning
 
 
@@ -63,3 +64,12 @@ def test_a_shortlist_that_does_not_fit_gives_way_to_every_configuration(monkeypa
     assert [tuner.run(3), tuner.run(2)] == [[3], [1, 2]]
     recurrence_tuning.forget()
     assert tuner.run(3) == [3]
+
+
+def test_a_peer_that_cannot_decode_is_reported_and_the_others_go_on(monkeypatch):
+    monkeypatch.setattr(recurrence_times, "do_bench", lambda call, **_: call().shape[0])
+    monkeypatch.setattr(recurrence_times, "do_bench_cudagraph", lambda call, **_: call().shape[1])
+    case = recurrence_times.Case(2, 1, 3, 16, 16)
+    rows = {row["library"]: row for row in recurrence_times.rows("linear_attn", case, ["json", "gatedscan"], 1e6)}
+    assert "AttributeError" in rows["json"]["refused"]
+    assert (rows["gatedscan"]["forward_ms"], rows["gatedscan"]["graph_ms"]) == (2, 1)

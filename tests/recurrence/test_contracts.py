@@ -154,3 +154,11 @@ def test_the_contracts_use_only_public_names():
     imported = ", ".join(re.findall(r"(?m)^\s*from kernelvet import (.+)", text)).split(", ")
     used = {*imported, *re.findall(r"\bkernelvet\.(\w+)", text)} - {"recurrence"}
     assert "check" in used and used <= set(kernelvet.__all__)
+
+
+def test_the_benchmark_takes_no_check_of_some_gates_for_one_of_all():
+    some, every = (recurrence_contracts.Job("native", member, packed=False) for member in ("gla", "kda"))
+    rows = [some._asdict() | {"seed": 0, "gates": "CMP"}, every._asdict() | {"seed": 0}]
+    assert recurrence_contracts.finished(rows, seed=0, gates=None) == {every}
+    assert recurrence_contracts.finished(rows, seed=0, gates="CMP") == {some}
+    assert not recurrence_contracts.finished(rows, seed=1, gates=None)
