@@ -11,7 +11,7 @@ from kernelvet.runner import endings
 from kernelvet.runner.execution import Execution
 from kernelvet.runner.process import Limits, Runner
 
-VERSIONS = {"standard": 1, "paper": 1, "kernelbench": 1}
+VERSIONS = {"standard": 2, "paper": 2, "kernelbench": 1}
 
 _Parts = dict[str, tuple[str, str]]  # each part's end and reason, as the runner names them
 
@@ -48,6 +48,7 @@ def _stored(end: str, why: str) -> dict[str, str | None]:
 
 def _ask(runner: Runner, request: dict[str, Any], limits: Limits) -> Execution:
     """A candidate that does not load has crashed, and is not built again to learn that twice."""
+    never_hung = runner.running and not runner.hangs
     if runner not in _unloadable and not runner.running and (loaded := runner.load(limits)).status != "ok":
         at_fault = loaded.status in ("raised", "crashed")
         _unloadable[runner] = Execution("crashed", f"does not build: {loaded.message}") if at_fault else loaded
@@ -57,6 +58,9 @@ def _ask(runner: Runner, request: dict[str, Any], limits: Limits) -> Execution:
     execution = runner.ask(request, replace(limits, seconds=seconds), limits)
     if execution.message == endings.REFERENCE_FAULT:
         runner.load(limits)  # The device is of no more use to that process.
+    if never_hung and runner.device == "cpu" and execution.message.startswith(endings.HANGS):
+        # It answered every probe, so the task's size is the likelier cause: PyTorch's 16-bit operations crawl here.
+        return Execution("unjudged", f"too slow for a CPU: no result within {seconds:g} s", too_slow=True)
     return execution
 
 
