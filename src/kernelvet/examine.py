@@ -137,7 +137,7 @@ def _run(
         outcome.doubt = outcome.unrun = DEGENERATE + " (only smaller sizes were tried)" * smaller
         return None
     lab = outcome.lab = Lab(reference, runners.usual, candidate.prebuilt, options)
-    lab.runners, lab.turns = runners, runners.turns
+    lab.runners, lab.turns, lab.room = runners, runners.turns, runners.room
     progress("building", "")
     loaded = lab.runner.load(lab.limits())
     if loaded.status in ("raised", "crashed"):

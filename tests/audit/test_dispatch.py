@@ -228,7 +228,13 @@ def test_a_machine_that_starts_no_worker_charges_no_kernel(tmp_path):
     ],
 )
 def test_workers_are_bounded_by_cores_and_memory(cores, memory, gpus, jobs, placed):
-    assert "".join(machine.share(cores, memory * GIB, {k: v * GIB for k, v in gpus.items()}, jobs)) == placed
+    assert "".join(machine.share(cores, memory * GIB, {k: v * GIB for k, v in gpus.items()}, jobs, ())) == placed
+
+
+@pytest.mark.parametrize(("free", "workers"), [(139, 20), (78, 20), (47, 8), (39, 5), (23, 4), (15, 2), (6, 1), (4, 2)])
+def test_workers_leave_room_for_the_largest_probe_that_the_gpu_can_hold(free, workers):
+    assert len(machine.share(16, 128 * GIB, {"0": free * GIB}, None, ("MEM-05",))) == workers
+    assert len(machine.share(16, 128 * GIB, {"0": free * GIB}, 20, ("MEM-05",))) == 20
 
 
 def test_gpus_are_measured_under_the_users_names(tmp_path):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,8 @@ from support import check, kernel, starting_with, task
 
 from kernelvet.audit import judging, profiles
 from kernelvet.audit.item import Item, Settings, kept_as
+from kernelvet.judge import room
+from kernelvet.judge.locks import Locks
 
 SETTINGS = Settings(device="cpu", seed=0, gates=("CMP-01", "EXC-01"))
 HIDES_NAN = Item("hides", "relu", task("x.relu()"), kernel("tl.where(x > 0, x, 0.0)"), accepted=True)
@@ -100,3 +103,15 @@ def test_an_unusable_reference_gives_a_row_with_no_verdict():
 def test_a_degenerate_task_is_marked():
     row = judging.judge(replace(HIDES_NAN, reference=task("0 * x"), candidate=kernel("0 * x")), SETTINGS)
     assert (row["verdict"], row["degenerate"]) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize(("free", "total", "crowded"), [(24, 24, False), (20, 80, True)])
+def test_only_a_probe_that_neighbours_kept_out_has_the_kernel_judged_again(row, monkeypatch, free, total, crowded):
+    monkeypatch.setattr("torch.cuda.synchronize", lambda: None)
+    monkeypatch.setattr(room, "_SHORT_PATIENCE", 0)
+    with room.Room(Locks(), lambda: (free << 30, total << 30)).claimed(24 << 30, lambda: None) as obstacle:
+        row["gates"]["MEM-05"]["not_tried"] = [f"x: {obstacle}"]
+    on_gpu = replace(SETTINGS, device="cuda")
+    assert obstacle and judging.watch_for_crowding(row, on_gpu, True) is row
+    with pytest.raises(judging.Crowded) if crowded else nullcontext():
+        judging.watch_for_crowding(row, on_gpu, False)

@@ -5,14 +5,21 @@ import time
 
 import pytest
 
-from kernelvet.judge.turns import Turns, turns_on
+from kernelvet.judge.locks import Locks, locks_on
+from kernelvet.judge.turns import Turns
 
 
 @pytest.fixture
 def join(tmp_path):
     (device := tmp_path / "device").touch()
     with contextlib.ExitStack() as stack:
-        yield lambda name="gpu", **options: stack.enter_context(contextlib.closing(Turns(str(device), name, **options)))
+
+        def join(name="gpu", **options):
+            turns = Turns(locks := stack.enter_context(contextlib.closing(Locks(str(device), name))), **options)
+            turns.close = locks.close
+            return turns
+
+        yield join
 
 
 def test_nobody_works_while_another_has_the_gpu_alone(join):
@@ -64,11 +71,11 @@ def test_another_gpu_is_not_waited_for(join):
 
 
 def test_with_no_file_nobody_is_known_to_have_given_way(tmp_path):
-    with Turns(str(tmp_path / "missing")).alone() as alone:
+    with Turns(Locks(str(tmp_path / "missing"))).alone() as alone:
         assert not alone
 
 
 @pytest.mark.gpu
 def test_the_drivers_file_can_be_locked():
-    with contextlib.closing(turns_on("cuda")) as turns, turns.alone() as alone:
+    with contextlib.closing(locks_on("cuda")) as locks, Turns(locks).alone() as alone:
         assert alone

@@ -67,7 +67,7 @@ class Cluster:
                 raise UsageError(f"{node['NodeManagerAddress']} has kernelvet {version}, and this is {__version__}")
             gpus = int(node["Resources"]["GPU"]) if settings.device == "cuda" else 0
             alike = dict.fromkeys(map(str, range(gpus)), min(free, default=0))  # Ray chooses among them.
-            count = len(machine.share(int(node["Resources"]["CPU"]), memory, alike, None))
+            count = len(machine.share(int(node["Resources"]["CPU"]), memory, alike, None, settings.gates))
             share = math.floor(1e4 / math.ceil(count / gpus)) / 1e4 if gpus else 0
             arguments = (settings, machine.keepable(memory, count), list(readable), self.judging)
             ranked += [(rank, _RayWorker(self, node["NodeID"], share, arguments)) for rank in range(count)]

@@ -23,6 +23,7 @@ from kernelvet.judge.memo import BUDGET
 from kernelvet.judge.options import Options
 from kernelvet.judge.process_state import undisturbed
 from kernelvet.judge.reference import reference_for
+from kernelvet.judge.room import CROWDED
 from kernelvet.judge.runners import Runners
 from kernelvet.report.model import verdict_for
 from kernelvet.runner.process import Limits
@@ -35,7 +36,7 @@ _COMPILE_SECONDS = 600.0
 _DEVICE_ELEMENTS = 2**26
 _TIMED = ("pass", "fragile")
 _MILDEST_FIRST = ("pass", "fragile", "broken")
-_SHORT_OF_MEMORY = re.compile(r"(device|oracle|judge) ran out of memory|of free device memory|^out of memory")
+_SHORT_OF_MEMORY = re.compile(rf"(device|oracle|judge) ran out of memory|{CROWDED}|^out of memory")
 
 
 class Crowded(Exception):

@@ -8,9 +8,12 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 
 import psutil
+
+from kernelvet.hardware import room_for_huge_probes
 
 HOST_BYTES = 3 * 2**30  # for a worker and its runner
 GPU_BYTES = 2 * 2**30
@@ -55,8 +58,10 @@ class Gpus:
             self._asking.kill()
 
 
-def share(cores: int, memory: int, gpus: dict[str, int], jobs: int | None) -> list[str]:
+def share(cores: int, memory: int, gpus: dict[str, int], jobs: int | None, gates: Collection[str]) -> list[str]:
     """The GPU of each worker, or "" where there are none. `jobs` overrides every bound."""
+    if "MEM-05" in gates:  # Workers that left it no room would each have their kernels judged again, alone.
+        gpus = {name: max(free - room_for_huge_probes(free), min(free, GPU_BYTES)) for name, free in gpus.items()}
     spare = cores // 4 if gpus else 0  # A worker waits for its GPU about a fifth of the time.
     count = jobs or max(1, min(cores + spare, memory // HOST_BYTES))
     if not gpus:

@@ -74,7 +74,8 @@ class Pool:
 
     def workers(self, settings: Settings, jobs: int | None, readable: Sequence[str]) -> list[LocalWorker]:
         memory = machine.memory()
-        gpus = machine.share(machine.cores(), memory, self._gpus.free() if settings.device == "cuda" else {}, jobs)
+        free = self._gpus.free() if settings.device == "cuda" else {}
+        gpus = machine.share(machine.cores(), memory, free, jobs, settings.gates)
         return [LocalWorker(self, settings, gpu, machine.keepable(memory, len(gpus)), readable) for gpu in gpus]
 
     def start(self, plan: Plan) -> tuple[_Process, str]:

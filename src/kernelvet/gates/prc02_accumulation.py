@@ -1,7 +1,8 @@
 """Sums must be accumulated in fp32 or better, also when the input is fp16 or bf16.
 
 **Why.** A 16-bit accumulator stops growing once the terms fall below its last bit: at 256 for ones in bf16. In fp16 it
-also overflows at 65,504. Short random sums show neither.
+also overflows at 65,504. Short random sums show neither. A matmul's or a convolution's products count too: rounded to
+16 bits before they are added, they show where the weights cancel.
 
 **Tried with** long sums in each dtype that the candidate takes: a constant, a few large terms followed by many small
 ones, one index throughout, and values whose partial sums or squares overflow fp16 though the result does not. It

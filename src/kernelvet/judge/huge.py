@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 import math
-import time
-from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from kernelvet.runner.execution import Execution
 from kernelvet.task.sizes import Sizer
 from kernelvet.task.task import Sizes
 from kernelvet.tensors import INT32_END, tensors_in
 
 PERIOD = 7  # entries in the short batch. No power of two is a multiple of it, so a wrapped index finds other values.
 _TENSORS_AT_ONCE = 3
-_SECONDS_TO_WAIT = 30.0
 
 
 def batch_size(sizer: Sizer, sizes: Sizes) -> int | None:
@@ -72,22 +66,7 @@ def rows(sizer: Sizer, sizes: Sizes, sample: tuple[int, list[int]] | None) -> tu
     return total, [starts[entry] + entry for entry in (sample[1] if sample else range(PERIOD))]
 
 
-def when_there_is_room(run: Callable[[], Execution], request: dict[str, Any]) -> Execution:
-    """Other checks may share the GPU. They keep a quarter of it, and this waits for a huge probe of theirs to end."""
+def bytes_needed(request: dict[str, Any]) -> int:
+    """About how much of the device's memory the request takes."""
     floats = [tensor.element_size() for tensor in tensors_in(request["inputs"]) if tensor.is_floating_point()]
-    needed = (1 if request["watch"] == "far" else _TENSORS_AT_ONCE) * INT32_END * max(floats, default=4)
-    deadline = time.monotonic() + _SECONDS_TO_WAIT
-    execution = Execution("unjudged", f"it needs about {needed / 2**30:.0f} GiB of free device memory")
-    attempts = 2
-    while attempts and time.monotonic() < deadline:
-        free, total = torch.cuda.mem_get_info()
-        if needed > total * 3 // 4:
-            break
-        if needed > free - total // 4 and free < total * 0.9:
-            time.sleep(0.1)
-            continue
-        attempts -= 1
-        execution = run()
-        if "out of memory" not in execution.message:
-            break
-    return execution
+    return (1 if request["watch"] == "far" else _TENSORS_AT_ONCE) * INT32_END * max(floats, default=4)

@@ -13,9 +13,11 @@ import torch
 from kernelvet.construction import Slot
 from kernelvet.errors import UsageError, one_line
 from kernelvet.judge import huge
+from kernelvet.judge.locks import Locks
 from kernelvet.judge.options import Options
 from kernelvet.judge.plan import Plan, plan_for
 from kernelvet.judge.reference import SMALL, Prepared, Reference
+from kernelvet.judge.room import Room
 from kernelvet.judge.runners import Runners
 from kernelvet.judge.trial import Trial
 from kernelvet.judge.turns import Turns
@@ -26,6 +28,7 @@ from kernelvet.oracle.noise import Model
 from kernelvet.oracle.trace import TooCostly
 from kernelvet.probes.probe import FENCED, PAST_INT32, SPOILING, TIMED, Call, Probe
 from kernelvet.report.model import Finding
+from kernelvet.runner import endings
 from kernelvet.runner.execution import Execution
 from kernelvet.runner.process import Limits, Runner
 from kernelvet.runner.sanitizer import sanitizer_path
@@ -75,7 +78,7 @@ class Lab:
         self.demanded: set[Probe] = set()  # by the contract, so that a refusal is a failure
         self.patient = False  # every probe may compile for as long as the first
         self.runners: Runners | None = None
-        self.turns = Turns()
+        self.turns, self.room = Turns(Locks()), Room(Locks(), torch.cuda.mem_get_info)
         self._control: Lab | None = None
         self._is_control = False
         self._spoiled = False
@@ -164,7 +167,7 @@ class Lab:
         if self._control is None and self.runners and (control := self.runners.control()):
             self._control = Lab(self.reference, *control, self.options)
             self._control.base, self._control.model, self._control.matching_proven = self.base, self.model, True
-            self._control._is_control, self._control.turns = True, self.turns
+            self._control._is_control, self._control.turns, self._control.room = True, self.turns, self.room
         return self._control
 
     @contextlib.contextmanager
@@ -369,10 +372,18 @@ class Lab:
             return execution
         if self._is_control and probe in self.reference.controls:
             return self.reference.controls[probe]
-        execution = huge.when_there_is_room(lambda: self._ask(request, _SIDE_COMPILE_SECONDS, payload), request)
+        execution = self._with_room(request, payload)
+        if execution.message == endings.OUT_OF_MEMORY:  # A neighbour may have grown meanwhile.
+            execution = self._with_room(request, payload)
         if self._is_control and execution.status not in ("internal", "unjudged"):
             self.reference.controls[probe] = execution
         return execution
+
+    def _with_room(self, request: dict[str, Any], payload: int) -> Execution:
+        started = time.monotonic()
+        with self.room.claimed(huge.bytes_needed(request), self.turns.give_way) as obstacle:
+            self.deadline += time.monotonic() - started
+            return Execution("unjudged", obstacle) if obstacle else self._ask(request, _SIDE_COMPILE_SECONDS, payload)
 
     def _compile_seconds(self, probe: Probe) -> float:
         usual = self._central(probe) and probe.dtype is None and probe.layout is None

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from contextlib import ExitStack, closing
 
+import torch
+
 from kernelvet.errors import UsageError
+from kernelvet.judge.locks import locks_on
 from kernelvet.judge.options import Options
-from kernelvet.judge.turns import turns_on
+from kernelvet.judge.room import Room
+from kernelvet.judge.turns import Turns
 from kernelvet.runner.process import Runner
 from kernelvet.task.callables import CallableTask
 from kernelvet.task.candidate import Candidate, from_callable
@@ -17,7 +21,8 @@ class Runners(ExitStack):
     def __init__(self, task: Task, candidate: Candidate, options: Options) -> None:
         super().__init__()
         self._task, self._candidate, self._options = task, candidate, options
-        self.turns = self.enter_context(closing(turns_on(options.device)))
+        locks = self.enter_context(closing(locks_on(options.device)))
+        self.turns, self.room = Turns(locks), Room(locks, torch.cuda.mem_get_info)
         self.usual = self._start(candidate)
 
     def _start(self, candidate: Candidate, sanitize: bool = False) -> Runner:

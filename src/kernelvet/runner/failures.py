@@ -45,7 +45,7 @@ def classify(error: BaseException, on_gpu: bool, filename: str) -> dict[str, Any
     if isinstance(error, SystemExit | KeyboardInterrupt):
         return {"status": "crashed", "message": f"tries to exit its process ({one_line(error)})", "exited": True}
     if isinstance(error, torch.OutOfMemoryError) or (on_gpu and _OUT_OF_MEMORY.search(text)):
-        return {"status": "unjudged", "message": "the device ran out of memory"}
+        return {"status": "unjudged", "message": endings.OUT_OF_MEMORY}
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
         return {"status": "crashed", "message": "asks for more memory than the host has"}
     if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:

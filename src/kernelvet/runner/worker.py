@@ -22,7 +22,7 @@ import triton.testing
 from kernelvet import construction
 from kernelvet.errors import one_line
 from kernelvet.hardware import DEFAULT_ARCH, SHARED_MEMORY
-from kernelvet.runner import context, cpu, fence, profiles, stages, waiting, wire
+from kernelvet.runner import context, cpu, endings, fence, profiles, stages, waiting, wire
 from kernelvet.runner.failures import classify
 from kernelvet.runner.kernels import Kernels
 from kernelvet.runner.resources import extension_resources, triton_resources
@@ -85,7 +85,7 @@ def serve(connection: socket.socket) -> None:
             channel.send(steps[request["do"]](request) | {"other_stream": waiting.STREAMS.left})
     except Exception as error:
         out_of_memory = "out of memory" in str(error)
-        message = "the device ran out of memory" if out_of_memory else f"the runner failed: {one_line(error)}"
+        message = endings.OUT_OF_MEMORY if out_of_memory else f"the runner failed: {one_line(error)}"
         channel.send({"status": "unjudged" if out_of_memory else "internal", "message": message})
 
 

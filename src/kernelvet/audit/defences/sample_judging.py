@@ -18,6 +18,7 @@ from kernelvet.checking import check
 from kernelvet.counterexample.record import CANDIDATE, RECORD, REFERENCE, SCRIPT, TENSORS
 from kernelvet.counterexample.script import script_for_a_pass
 from kernelvet.errors import KernelvetError
+from kernelvet.judge.room import CROWDED
 from kernelvet.report.model import Report, gravest_first
 from kernelvet.source import extract_code, read_text
 
@@ -26,7 +27,7 @@ __all__ = ["Crowded", "judge", "prepare_worker"]
 _MOST_BYTES = 40 * 2**20  # of tensors that are kept; a worker's answer is limited
 _SECONDS_TO_BUILD = 660.0
 _ENDINGS = {0: "the script shows no fault", 1: "the script shows a difference"}
-_NO_ROOM = ("out of memory", "free device memory", "ALLOC_FAILED")
+_NO_ROOM = ("out of memory", CROWDED, "ALLOC_FAILED")
 
 
 def judge(item: Item, settings: Settings, entry: Entry, alone: bool) -> dict[str, Any]:
