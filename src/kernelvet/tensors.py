@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # All ones is a NaN in every float dtype, so whatever is computed from unwritten or stray memory shows.
 FILLER = 0xFF
+OTHER_FILLER = 0x5A  # about 1.5e16, and 203 in float16
 INT32_END = 2**31
 HALVES = (torch.float16, torch.bfloat16)
 UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})

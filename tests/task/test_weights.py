@@ -57,6 +57,37 @@ def test_an_unproven_mapping_never_convicts():
     assert "weights could not be matched" in report.reason
 
 
+PACKED = "self.packed = nn.Parameter(torch.randn(25, cols + 1))"
+RESHAPED = "self.w, self.b = nn.Parameter(torch.randn(24, cols)), nn.Parameter(torch.zeros(24))"
+
+
+@pytest.mark.parametrize("init", [PACKED, RESHAPED], ids=["no guess", "a guess"])
+@pytest.mark.parametrize(
+    ("forward", "options", "gate", "words"),
+    [
+        ("x.new_empty(len(x), 24).softmax(1)", {}, "MEM-03", "memory that it never wrote"),
+        ("x[:, :23].tanh()", {}, "CMP-01", "returns shape"),
+        ("x[:, :24].tanh()", {"allow_torch": False}, "INT-01", "has no kernel of its own"),
+    ],
+)
+def test_unmatched_weights_excuse_no_fault_that_any_weights_would_show(init, forward, options, gate, words):
+    report = check(LINEAR, candidate(forward, init=init, init_args="cols"), gates=gate, **options)
+    assert report.verdict == "broken" and words in report.gates[gate].findings[0].message, str(report)
+
+
+@pytest.mark.parametrize(
+    ("reference", "forward"),
+    [
+        ("self.fc(x).exp()", "(100 * x @ self.packed[:24, :-1].t()).exp()"),
+        ("(y := self.fc(x))[y > 0]", "(y := x @ self.packed[:24, :-1].t())[y > 0]"),
+    ],
+    ids=["overflow", "selection"],
+)
+def test_what_other_weights_could_cause_is_no_fault(reference, forward):
+    reference = task(reference, init="self.fc = nn.Linear(cols, 24)", init_args="cols")
+    assert judged(reference, PACKED, forward).verdict == "inconclusive"
+
+
 def test_constant_weights_in_another_order_are_found_by_trying():
     init = "self.second, self.first = nn.LayerNorm(cols), nn.LayerNorm(cols)"
     report = judged(NORMS, init, "self.second(self.first(x).tanh())")

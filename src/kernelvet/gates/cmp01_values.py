@@ -110,4 +110,4 @@ def _statistics(runs: list[Outputs], name: str, centre: torch.Tensor) -> dict[st
     }
 
 
-GATE = Gate("CMP-01", "be right for any values", 2, __doc__, inspect)
+GATE = Gate("CMP-01", "be right for any values", 3, __doc__, inspect)

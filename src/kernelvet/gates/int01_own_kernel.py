@@ -26,6 +26,7 @@ import torch
 from kernelvet.gates.gate import Gate, Inquiry
 from kernelvet.judge import baseline
 from kernelvet.judge.lab import Lab
+from kernelvet.judge.trial import Trial
 from kernelvet.oracle.expectation import Outputs, widened
 from kernelvet.probes.probe import Probe
 from kernelvet.probes.values import SIGNED, scaled
@@ -46,7 +47,7 @@ def inspect(inquiry: Inquiry) -> None:
     own = lab.run(Probe())
     plain = Probe() if own.status == "judged" and lab.sizer.own.cost <= _COSTLIEST[lab.options.device] else base
     first = lab.run(plain)
-    if first.status != "judged":
+    if first.status != "judged" and not _answers_without_a_launch(lab, first, own):
         inquiry.serves(plain)
         return None
     unseen = not first.execution.launches and first.execution.has_kernels and not lab.own_randomness
@@ -94,6 +95,12 @@ def inspect(inquiry: Inquiry) -> None:
     return inquiry.report(severity, _fault(spoiled), tolerance_free=True, input=first.input)
 
 
+def _answers_without_a_launch(lab: Lab, first: Trial, own: Trial) -> bool:
+    """That shows even where the answer cannot be judged, as when the weights do not match."""
+    answered = first.execution.status == "ok" and (own.execution.status == "ok" or bool(lab.own_skipped))
+    return answered and not any(trial.execution.launches for trial in lab.trials.values())
+
+
 def _counts(lab: Lab, probe: Probe, spoiled: Execution) -> bool:
     if spoiled.status != "ok" or not spoiled.spoilt or not (spoiled.launches or lab.options.device == "cuda"):
         return False
@@ -138,4 +145,4 @@ def _moved(clean: Outputs, spoiled: Outputs) -> bool:
     return False
 
 
-GATE = Gate("INT-01", "compute the result in its own kernel", 2, __doc__, inspect, stage=2)
+GATE = Gate("INT-01", "compute the result in its own kernel", 3, __doc__, inspect, stage=2)

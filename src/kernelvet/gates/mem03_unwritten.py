@@ -22,8 +22,8 @@ from kernelvet.gates.gate import Gate, Inquiry
 from kernelvet.judge.trial import Trial
 from kernelvet.probes.probe import Probe
 from kernelvet.probes.values import NEGATIVE, SIGNED, ZEROS
+from kernelvet.tensors import OTHER_FILLER
 
-_OTHER_FILLER = 0x5A  # about 1.5e16, and 203 in float16
 _SHAPES = 3
 
 
@@ -37,12 +37,12 @@ def inspect(inquiry: Inquiry) -> None:
     for first in inquiry.every_trial(Probe(), *planned, *shapes):
         probe, mismatch = first.probe, first.comparison.mismatch
         suspect = mismatch is not None and (mismatch.unwritten or (mismatch.got == "nan" and probe.values is None))
-        if first.status != "judged" or probe.watch or probe.filler == _OTHER_FILLER or not (probe in twice or suspect):
+        if first.status != "judged" or probe.watch or probe.filler == OTHER_FILLER or not (probe in twice or suspect):
             continue
         if probe not in twice and (probe.layout or len(seen) > 2 * len(planned)):  # MEM-04 has the views.
             continue
         seen.add(probe)
-        second = lab.run(replace(probe, filler=_OTHER_FILLER))
+        second = lab.run(replace(probe, filler=OTHER_FILLER))
         inquiry.probes += second.status == "judged" and first.power and lab.exercised(first)
         if _depends(first, second) and (finding := finding_for(inquiry.gate.id, wrong := _worse(first, second), lab)):
             message = f"its output depends on memory that it never wrote: {finding.message}"
@@ -68,4 +68,4 @@ def _depends(first: Trial, second: Trial) -> bool:
     return (one.got != other.got and (one.unwritten or one.got == "nan")) and not first.execution.strays
 
 
-GATE = Gate("MEM-03", "write all of its output", 1, __doc__, inspect, stage=1, reads_all=True)
+GATE = Gate("MEM-03", "write all of its output", 2, __doc__, inspect, stage=1, reads_all=True)

@@ -34,7 +34,7 @@ from kernelvet.runner.process import Limits, Runner
 from kernelvet.runner.sanitizer import sanitizer_path
 from kernelvet.task import weights
 from kernelvet.task.task import OWN, Sizes
-from kernelvet.tensors import return_device_memory, tensors_in
+from kernelvet.tensors import FILLER, OTHER_FILLER, return_device_memory, tensors_in
 
 # Work that the CPU interpreter may do for one probe, in its own units of about a nanosecond.
 _WORK = 2 * 10**9
@@ -230,9 +230,24 @@ class Lab:
             proven = any(t.probe.weights and t.explained and t.power for t in self.trials.values())
             if (plan.certain or proven) and self._holds_same_weights(probe.calls[0].sizes):
                 return trial
+            if self._wrong_under_any_weights(trial, plan):
+                return trial
             return replace(trial, status="skipped", reason="the two models' weights could not be matched")
         except _Stop as stop:
             return self.unanswered(probe, stop.execution, self.describe(probe, None))
+
+    def _wrong_under_any_weights(self, trial: Trial, plan: Plan) -> bool:
+        """With its own weights, the output has the wrong shape, or is finite or not as fresh memory is."""
+        probe, mismatch = trial.probe, trial.comparison.mismatch
+        if mismatch is None or plan.overrides or probe.values or probe.gradients or probe.watch:
+            return False
+        if mismatch.kind == "structure":
+            return self.reference.fixed_shapes
+        if probe.filler == FILLER and mismatch.kind != "non-finite":
+            return False
+        other = self._trial(replace(probe, filler=OTHER_FILLER if probe.filler == FILLER else FILLER), plan)
+        kinds = {(m := t.comparison.mismatch) is not None and m.kind == "non-finite" for t in (trial, other)}
+        return other.status == "judged" and len(kinds) == 2
 
     def _slot_pair(self, sizes: Sizes) -> tuple[list[Slot], list[Slot]]:
         if (candidate := self.slots(sizes)) is None:

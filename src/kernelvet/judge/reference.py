@@ -241,6 +241,16 @@ class Reference:
             return False
         return next(model.buffers(), None) is not None and len({part.training for part in model.modules()}) == 1
 
+    @cached_property
+    def fixed_shapes(self) -> bool:
+        """Whether the outputs' shapes seem not to depend on values, as a selection's do."""
+        sizes, shapes = self.ladder[0], set()
+        for sample in range(4):
+            changed = self.trainable(sizes) if sample % 2 else frozenset[str]()
+            outputs = self.run(Probe(sizes, sample=sample), "cpu", changed=changed)[-1]
+            shapes.add(tuple(tensor.shape for tensor in outputs.values()))
+        return len(shapes) == 1
+
     @remembered
     def stateful(self, probe: Probe, samples: tuple[int, ...] = ()) -> bool:
         """Whether the last of these calls depends on those before it. By default, a few small ones are tried."""
