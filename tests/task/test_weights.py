@@ -79,13 +79,22 @@ def test_unmatched_weights_excuse_no_fault_that_any_weights_would_show(init, for
     ("reference", "forward"),
     [
         ("self.fc(x).exp()", "(100 * x @ self.packed[:24, :-1].t()).exp()"),
-        ("(y := self.fc(x))[y > 0]", "(y := x @ self.packed[:24, :-1].t())[y > 0]"),
+        ("(y := self.fc(x))[y.abs() < 10]", "(y := x @ self.packed[:24, :-1].t())[y.abs() < 10]"),
     ],
     ids=["overflow", "selection"],
 )
 def test_what_other_weights_could_cause_is_no_fault(reference, forward):
     reference = task(reference, init="self.fc = nn.Linear(cols, 24)", init_args="cols")
     assert judged(reference, PACKED, forward).verdict == "inconclusive"
+
+
+def test_a_fault_at_the_small_size_does_not_keep_the_weights_from_being_matched_at_the_tasks_own():
+    reference = task(
+        "self.fc(x)", init="self.fc = nn.Linear(cols, 24)", init_args="cols", sizes="rows, cols = 1024, 256"
+    )
+    forward = "y = x.new_zeros(1024, 24)\ny[: len(x)] = x.clamp(min=-6) @ self.w.t() + self.b\nreturn y"
+    init = "self.b, self.w = nn.Parameter(torch.randn(24)), nn.Parameter(torch.randn(24, cols))"
+    assert check(reference, candidate(forward, init=init, init_args="cols"), gates="CMP-01").verdict == "fragile"
 
 
 def test_constant_weights_in_another_order_are_found_by_trying():

@@ -112,13 +112,14 @@ def _climb(lab: Lab, rungs: list[Sizes], first: Trial) -> Trial:
     own = lab.run(Probe())
     if own.status in ("judged", "crashed") and not own.usable:
         return first
+    if unmatched := own.status == "skipped" and not lab.matching_proven and not lab.own_skipped:
+        del lab.trials[own.probe]  # It was tried under one guess at the weights only.
     tried = [first]
     for sizes in rungs:
         tried.append(_first_run(lab, sizes))
         if tried[-1].explained:
             return tried[-1]
-    if own.status == "skipped" and not lab.matching_proven and not lab.own_skipped:
-        del lab.trials[own.probe]
+    if unmatched and OWN not in rungs:
         _first_run(lab, OWN)
     usable = [trial for trial in tried if trial.usable] or [trial for trial in tried if trial.status == "judged"]
     return (usable or tried)[0]

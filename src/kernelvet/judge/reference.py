@@ -33,6 +33,8 @@ from kernelvet.task import weights
 from kernelvet.task.sizes import Sizer
 from kernelvet.task.task import OWN, Sizes, Task, cuda_as
 from kernelvet.tensors import (
+    Watcher,
+    call_like_a_gpu,
     differing,
     map_tensors,
     named_inputs,
@@ -59,6 +61,14 @@ class Prepared:
     expectation: Expectation  # for the last call
     nan_input: bool
     power: dict[Model, bool] = field(default_factory=dict)
+
+
+class _ShapeWatcher(Watcher):
+    fixed = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.fixed &= {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}.isdisjoint(func.tags)
+        return call_like_a_gpu(func, args, kwargs or {})
 
 
 class Reference:
@@ -220,7 +230,7 @@ class Reference:
         probe: Probe,
         device: str,
         inputs: Mapping[tuple[Sizes, int], list[Any]] | None = None,
-        watcher: MemoryWatcher | None = None,
+        watcher: Watcher | None = None,
         **options: Any,
     ) -> list[Outputs]:
         """Each call's outputs, as the reference computes them in its own dtype."""
@@ -243,13 +253,9 @@ class Reference:
 
     @cached_property
     def fixed_shapes(self) -> bool:
-        """Whether the outputs' shapes seem not to depend on values, as a selection's do."""
-        sizes, shapes = self.ladder[0], set()
-        for sample in range(4):
-            changed = self.trainable(sizes) if sample % 2 else frozenset[str]()
-            outputs = self.run(Probe(sizes, sample=sample), "cpu", changed=changed)[-1]
-            shapes.add(tuple(tensor.shape for tensor in outputs.values()))
-        return len(shapes) == 1
+        """Whether no value can decide a shape, as one does in a selection."""
+        self.run(Probe(self.ladder[0]), "cpu", watcher=(watcher := _ShapeWatcher()))
+        return watcher.fixed
 
     @remembered
     def stateful(self, probe: Probe, samples: tuple[int, ...] = ()) -> bool:
