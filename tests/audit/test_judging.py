@@ -10,7 +10,7 @@ from support import check, kernel, starting_with, task
 
 from kernelvet.audit import judging, profiles
 from kernelvet.audit.item import Item, Settings, kept_as
-from kernelvet.judge import room
+from kernelvet.judge import baseline, room
 from kernelvet.judge.locks import Locks
 
 SETTINGS = Settings(device="cpu", seed=0, gates=("CMP-01", "EXC-01"))
@@ -115,3 +115,16 @@ def test_only_a_probe_that_neighbours_kept_out_has_the_kernel_judged_again(row, 
     assert obstacle and judging.watch_for_crowding(row, on_gpu, True) is row
     with pytest.raises(judging.Crowded) if crowded else nullcontext():
         judging.watch_for_crowding(row, on_gpu, False)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("when", "status"), [("len(x) > 4096", "skipped"), ("True", "fail")], ids=["slow", "hangs"])
+def test_on_a_cpu_only_a_kernel_that_hung_in_our_check_fails_other_tests_for_time(when, status, monkeypatch):
+    monkeypatch.setattr(baseline, "_LARGEST_ON_A_CPU", 2**12)
+    slow = starting_with(f"__import__('time').sleep(600 * ({when}))", kernel("2 * x"))
+    item = Item("slow", "double", task("2 * x", sizes="rows, cols = 2**14, 64"), slow)
+    settings = replace(SETTINGS, gates=("CMP-01",), profiles=("paper",), timeout=2)
+    first = judging.judge(item, settings)
+    resumed = judging.judge(item, settings, first | {"judgements": {}})
+    for row in (first, resumed):
+        assert [judgement["status"] for judgement in row["judgements"].values()] == [status] * 2, row["judgements"]

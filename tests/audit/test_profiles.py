@@ -219,12 +219,3 @@ def test_the_papers_shapes(shape, others):
 
 def test_both_sides_know_the_same_gates():
     assert tuple(paper.PARTS) == ("native", *profiles.PAPER_GATES)
-
-
-@pytest.mark.full
-def test_a_kernel_that_has_answered_is_not_failed_for_being_slow_on_a_cpu():
-    slow = candidate("import time\ntime.sleep(60)\nreturn x.relu()")
-    with closing(Runner(Candidate("c", Source("c", slow), "ModelNew"), "cpu", None)) as runner:
-        runner.load(Limits(60, 600, 2**34))
-        result = profiles.judge("standard", runner, RELU, Limits(1, 600, 2**34))
-    assert (result["status"], result["reason"]) == ("skipped", "too slow for a CPU: no result within 2 s")

@@ -26,6 +26,7 @@ from kernelvet.judge.reference import reference_for
 from kernelvet.judge.room import CROWDED
 from kernelvet.judge.runners import Runners
 from kernelvet.report.model import verdict_for
+from kernelvet.runner import endings
 from kernelvet.runner.process import Limits
 from kernelvet.source import Source, extract_code
 from kernelvet.task.candidate import Candidate
@@ -122,6 +123,8 @@ class _Bench:
 
     def row(self, earlier: Row | None) -> Row:
         self.judgements = dict(earlier["judgements"] if earlier else {})
+        findings = [finding for gate in earlier["gates"].values() for finding in gate["findings"]] if earlier else []
+        self.hung_earlier = any(finding["message"].startswith(endings.HANGS) for finding in findings)
         with Runners(self.task, self.candidate, self.options) as runners:
             row = self._amended(earlier, runners) if earlier else None
             row = row or self._whole(runners)
@@ -175,10 +178,12 @@ class _Bench:
         limits = Limits(self.settings.timeout, _COMPILE_SECONDS, int(_HOST_GIB * 2**30))
         runner, code = runners.usual, self.task.source.code
         used = runner.running and not runner.hangs
-        judgement = profiles.judge(name, runner, code, limits)
+        # The task's size is then the likelier cause than a hang: PyTorch's 16-bit operations crawl on a CPU.
+        may_be_slow = self.settings.device == "cpu" and not (runner.hangs or self.hung_earlier)
+        judgement = profiles.judge(name, runner, code, limits, may_be_slow)
         if name == "standard" and judgement["status"] == "fail" and used:
             runner.load(limits)
-            judgement = profiles.judge(name, runner, code, limits)
+            judgement = profiles.judge(name, runner, code, limits, may_be_slow)
         return judgement
 
     def _replay(self, gate: str) -> str:

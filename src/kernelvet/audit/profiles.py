@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -21,12 +23,14 @@ _PROBES_WORTH = {"standard": 2, "paper": 2, "kernelbench": 5}  # KernelBench dra
 _unloadable: weakref.WeakKeyDictionary[Runner, Execution] = weakref.WeakKeyDictionary()
 
 
-def judge(name: str, runner: Runner, reference: str, limits: Limits) -> dict[str, Any]:
+def judge(name: str, runner: Runner, reference: str, limits: Limits, may_be_slow: bool = False) -> dict[str, Any]:
+    """With `may_be_slow`, running out of time is no failure."""
+    ask = functools.partial(_ask, runner, limits=limits, may_be_slow=may_be_slow)
     request = {"do": "profile", "name": name, "reference": reference, "budget": int(limits.seconds * _WORK_A_SECOND)}
     if name == "paper":
-        parts, status, reason = _paper(runner, request, limits)
+        parts, status, reason = _paper(ask, request)
     else:
-        execution = _ask(runner, request | {"tune": True}, limits)
+        execution = ask(request | {"tune": True})
         whole = _ending(execution)
         if name == "kernelbench" and whole[1].startswith((endings.PAST_A_LIMIT, "asks for more memory")):
             whole = "skipped", f"KernelBench's test {whole[1]}"
@@ -46,9 +50,8 @@ def _stored(end: str, why: str) -> dict[str, str | None]:
     return {"status": "fail" if end in _FAILED else "pass" if end == "pass" else "skipped", "reason": why or None}
 
 
-def _ask(runner: Runner, request: dict[str, Any], limits: Limits) -> Execution:
+def _ask(runner: Runner, request: dict[str, Any], limits: Limits, may_be_slow: bool) -> Execution:
     """A candidate that does not load has crashed, and is not built again to learn that twice."""
-    never_hung = runner.running and not runner.hangs
     if runner not in _unloadable and not runner.running and (loaded := runner.load(limits)).status != "ok":
         at_fault = loaded.status in ("raised", "crashed")
         _unloadable[runner] = Execution("crashed", f"does not build: {loaded.message}") if at_fault else loaded
@@ -58,8 +61,8 @@ def _ask(runner: Runner, request: dict[str, Any], limits: Limits) -> Execution:
     execution = runner.ask(request, replace(limits, seconds=seconds), limits)
     if execution.message == endings.REFERENCE_FAULT:
         runner.load(limits)  # The device is of no more use to that process.
-    if never_hung and runner.device == "cpu" and execution.message.startswith(endings.HANGS):
-        # It answered every probe, so the task's size is the likelier cause: PyTorch's 16-bit operations crawl here.
+    if may_be_slow and execution.message.startswith(endings.HANGS):
+        runner.hangs -= 1
         return Execution("unjudged", f"too slow for a CPU: no result within {seconds:g} s", too_slow=True)
     return execution
 
@@ -73,14 +76,14 @@ def _ending(execution: Execution) -> tuple[str, str]:
     return "skipped", f"a fault of kernelvet's, not of the kernel: {execution.message or 'no outcome'}"
 
 
-def _paper(runner: Runner, request: dict[str, Any], limits: Limits) -> tuple[_Parts, str, str]:
+def _paper(ask: Callable[[dict[str, Any]], Execution], request: dict[str, Any]) -> tuple[_Parts, str, str]:
     parts: _Parts = {}
     unrun, doubts = "", []
     for part in ("native", *PAPER_GATES):
         if unrun:
             parts[part] = "skipped", unrun
             continue
-        execution = _ask(runner, request | {"part": part}, limits)
+        execution = ask(request | {"part": part})
         parts[part] = _ending(execution)
         parts |= {name: (end, why) for name, end, why in execution.outcomes if name in (part, "aliasing")}
         end, why = parts[part]

@@ -58,7 +58,7 @@ class Runner:
             "pickled": candidate.pickled,
         }
         self._withheld = candidate.withheld
-        self.device, self._arch, self._confine, self._sanitize = device, arch, confine, sanitize
+        self._device, self._arch, self._confine, self._sanitize = device, arch, confine, sanitize
         self._one_stream = source is not None and not sanitize and keeps_to_one_stream(source.code)
         self._scratch = Scratch(self._folder)
         self._used = False  # Code of the candidate's has had the scratch folder.
@@ -80,7 +80,7 @@ class Runner:
             self._scratch.remove()
             self._scratch = Scratch(self._folder)
         if self._confine:
-            started, chosen = choice.start_confined((self.device, self._sanitize), self._start)
+            started, chosen = choice.start_confined((self._device, self._sanitize), self._start)
             self.absent_layers = dict(chosen.absent)
         else:
             started = self._start([], choice.START_SECONDS)
@@ -122,7 +122,7 @@ class Runner:
             raise choice.Refused(confined["refused"])
         self._link.usage.init = confined["init"]
         cwd = str(self._scratch.work) if self._confine else os.getcwd()
-        setup = {"device": self.device, "arch": self._arch, "path": list(map(os.path.abspath, sys.path)), "cwd": cwd}
+        setup = {"device": self._device, "arch": self._arch, "path": list(map(os.path.abspath, sys.path)), "cwd": cwd}
         setup["one_stream"] = self._one_stream
         log, hangs = self._log, self.hangs
         started = self._exchange({**setup, **common}, limits, 0)
