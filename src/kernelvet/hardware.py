@@ -14,18 +14,20 @@ SHARED_MEMORY = {
     arch: kibibytes * 1024
     for arch, kibibytes in {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}.items()
 }
-# What a probe past 2^31 elements takes, largest first: three tensors or one, of 32 bits or 16.
+CHECK_BYTES = 2 * 2**30  # of a GPU's memory, for a judge and its runner
+# What a probe past 2^31 elements takes: three tensors or one, of 32 bits or 16.
 _HUGE_PROBES = [count * 2**31 * itemsize for count in (3, 1) for itemsize in (4, 2)]
 
 
-def room_for(needed: int, total: int) -> int | None:
-    """The bytes that must be free to take so many and leave the neighbours some. None if the GPU is too small."""
-    return needed + total // 8 if needed <= total * 3 // 4 else None
+def room_for(needed: int, memory: int) -> int | None:
+    """What must be free to take so many bytes and leave the neighbours some. None if `memory` cannot hold that."""
+    wanted = needed * 4 // 3
+    return wanted if wanted + CHECK_BYTES <= memory else None
 
 
-def room_for_huge_probes(total: int) -> int:
-    """For the largest that the GPU can hold."""
-    return next(filter(None, (room_for(needed, total) for needed in _HUGE_PROBES)), 0)
+def room_for_huge_probes(memory: int) -> int:
+    """For the largest that fits."""
+    return max(room_for(needed, memory) or 0 for needed in _HUGE_PROBES)
 
 
 def parse_arch(name: str) -> int:

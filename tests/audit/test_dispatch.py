@@ -231,7 +231,7 @@ def test_workers_are_bounded_by_cores_and_memory(cores, memory, gpus, jobs, plac
     assert "".join(machine.share(cores, memory * GIB, {k: v * GIB for k, v in gpus.items()}, jobs, ())) == placed
 
 
-@pytest.mark.parametrize(("free", "workers"), [(139, 20), (78, 20), (47, 8), (39, 5), (23, 4), (15, 2), (6, 1), (4, 2)])
+@pytest.mark.parametrize(("free", "workers"), [(139, 20), (78, 20), (47, 7), (39, 3), (23, 3), (15, 2), (4, 2)])
 def test_workers_leave_room_for_the_largest_probe_that_the_gpu_can_hold(free, workers):
     assert len(machine.share(16, 128 * GIB, {"0": free * GIB}, None, ("MEM-05",))) == workers
     assert len(machine.share(16, 128 * GIB, {"0": free * GIB}, 20, ("MEM-05",))) == 20

@@ -13,10 +13,9 @@ from pathlib import Path
 
 import psutil
 
-from kernelvet.hardware import room_for_huge_probes
+from kernelvet.hardware import CHECK_BYTES, room_for_huge_probes
 
 HOST_BYTES = 3 * 2**30  # for a worker and its runner
-GPU_BYTES = 2 * 2**30
 
 _GROUP = Path("/sys/fs/cgroup")
 
@@ -61,17 +60,17 @@ class Gpus:
 def share(cores: int, memory: int, gpus: dict[str, int], jobs: int | None, gates: Collection[str]) -> list[str]:
     """The GPU of each worker, or "" where there are none. `jobs` overrides every bound."""
     if "MEM-05" in gates:  # Workers that left it no room would each have their kernels judged again, alone.
-        gpus = {name: max(free - room_for_huge_probes(free), min(free, GPU_BYTES)) for name, free in gpus.items()}
+        gpus = {name: free - room_for_huge_probes(free) for name, free in gpus.items()}
     spare = cores // 4 if gpus else 0  # A worker waits for its GPU about a fifth of the time.
     count = jobs or max(1, min(cores + spare, memory // HOST_BYTES))
     if not gpus:
         return [""] * count
     if not jobs:
-        count = max(1, min(count, sum(free // GPU_BYTES for free in gpus.values())))
+        count = max(1, min(count, sum(free // CHECK_BYTES for free in gpus.values())))
     placed: list[str] = []
     for _ in range(count):
         taken = Counter(placed)
-        roomy = [name for name, free in gpus.items() if free // GPU_BYTES > taken[name]]
+        roomy = [name for name, free in gpus.items() if free // CHECK_BYTES > taken[name]]
         if roomy:
             placed.append(min(roomy, key=lambda name: (taken[name], -gpus[name])))
         else:

@@ -5,12 +5,11 @@ which the logits of one long batch reach, and the kernel reads and writes before
 
 **Tried with** seven batch entries repeated on the device until the largest tensor passes 2^31 elements, in a 16-bit
 dtype if the candidate serves one. Entries at the start, the middle and the very end are compared. If that tensor is an
-intermediate which a fused kernel would not store, a shorter sequence is tried too. This takes 12 GiB (24 for float32),
-which must be at most three quarters of the GPU's memory and leave an eighth of it free. Checks that share a GPU wait up
-to two minutes for one another's room. Two probes can fail a kernel but not pass it: that batch where its entries depend
-on one another, as in a loss or a batch norm, and only a crash or a NaN shows; and, on a CPU too, small views whose
-entries lie 2^31 elements apart. A failure counts only if the reference itself passes. Weights and square inputs are
-never made huge.
+intermediate which a fused kernel would not store, a shorter sequence is tried too. This needs a GPU with 16 GiB free
+(32 for float32). A check waits for that: two minutes in all while other checks' probes hold it, and otherwise five
+seconds. Two probes can fail a kernel but not pass it: that batch where its entries depend on one another, as in a loss
+or a batch norm, and only a crash or a NaN shows; and, on a CPU too, small views whose entries lie 2^31 elements apart.
+A failure counts only if the reference itself passes. Weights and square inputs are never made huge.
 
 ```python
 base = tl.program_id(0) * stride                 # fails

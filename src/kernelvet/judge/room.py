@@ -15,17 +15,20 @@ from kernelvet.judge.locks import Locks
 
 _GIB = 2**30
 _DOOR, _FIRST_CLAIM = 2, 3  # The bytes before these are for taking turns.
-_PATIENCE = 120.0  # seconds, while other probes' claims are what is in the way
-_SHORT_PATIENCE = 5.0  # while something else is
+_PATIENCE = 120.0  # seconds that one check waits in all
+_SHORT_PATIENCE = 5.0  # that one probe waits for memory which no other probe has claimed
 _POLL_SECONDS = 0.1
 
 CROWDED = "of free device memory"
 
 
 class Room:
+    """One check's access."""
+
     def __init__(self, locks: Locks, memory: Callable[[], tuple[int, int]]) -> None:
         """`memory` gives the free bytes, and the total."""
         self._locks, self._memory = locks, memory
+        self._waited = 0.0
 
     @contextlib.contextmanager
     def claimed(self, needed: int, give_way: Callable[[], object]) -> Iterator[str | None]:
@@ -33,27 +36,28 @@ class Room:
         total = self._memory()[1]
         try:
             if (wanted := room_for(needed, total)) is None:
-                yield f"it needs about {needed / _GIB:.0f} GiB, too much of this GPU's {total / _GIB:.0f}"
-            elif not self._wait(needed, wanted, give_way):
+                yield f"it takes about {needed / _GIB:.0f} GiB, too much of this GPU's {total / _GIB:.0f}"
+            elif not self._wait(wanted, give_way):
                 yield f"it needs about {wanted / _GIB:.0f} GiB {CROWDED}"
             else:
                 yield None
         finally:
             self._locks.drop(_FIRST_CLAIM, total // _GIB)
 
-    def _wait(self, needed: int, wanted: int, give_way: Callable[[], object]) -> bool:
-        waited = in_vain = 0.0
-        while waited < _PATIENCE and in_vain < _SHORT_PATIENCE:
-            free, claimed = self._try(needed, wanted)
+    def _wait(self, wanted: int, give_way: Callable[[], object]) -> bool:
+        in_vain = 0.0
+        while True:
+            free, claimed = self._try(wanted)
             if free - claimed >= wanted:
                 return True
+            if self._waited >= _PATIENCE or in_vain >= _SHORT_PATIENCE:
+                return free >= wanted  # A claim that is never dropped must not get a probe skipped.
             give_way()
             time.sleep(_POLL_SECONDS)
-            waited += _POLL_SECONDS
+            self._waited += _POLL_SECONDS
             in_vain += _POLL_SECONDS * (free + claimed < wanted)
-        return self._memory()[0] >= wanted  # A claim that outlasts any probe is not one.
 
-    def _try(self, needed: int, wanted: int) -> tuple[int, int]:
+    def _try(self, wanted: int) -> tuple[int, int]:
         """The bytes that are free, and those that others have claimed. It makes its claim if they leave room."""
         locks, total = self._locks, self._memory()[1]
         if not locks.take(_DOOR):
@@ -61,7 +65,8 @@ class Room:
         units = range(_FIRST_CLAIM, _FIRST_CLAIM + total // _GIB)
         unclaimed = [unit for unit in units if locks.take(unit)]
         free, claimed = self._memory()[0], (len(units) - len(unclaimed)) * _GIB
-        for unit in unclaimed[-(-needed // _GIB) if free - claimed >= wanted else 0 :]:
+        kept = -(-wanted // _GIB) if free - claimed >= wanted else 0
+        for unit in unclaimed[kept:]:
             locks.drop(unit)
         locks.drop(_DOOR)
         return free, claimed
