@@ -107,7 +107,12 @@ class Sizer:
 
     def change(self, sizes: Sizes, changes: Mapping[str, Any]) -> Sizes | None:
         changed = self.task.resized(sizes, changes)
-        return changed if self.measure(changed) else None
+        return changed if self.measure(changed) and not self._broadcasts(changed) else None
+
+    def _broadcasts(self, sizes: Sizes) -> bool:
+        """A table that is too short, such as a mask, is still taken if it has one entry. No model is built so."""
+        ones = (d for d in self.dimensions if not d.in_inputs and d.of(sizes) == 1)
+        return any(self.measure(self.task.resized(sizes, dimension.at(2))) is None for dimension in ones)
 
     def shrink(self, sizes: Sizes, budget: float, movable: Collection[Dimension], floor: int) -> Sizes:
         """Halve the largest movable dimension until the cost fits. Halving keeps what divides a size."""
