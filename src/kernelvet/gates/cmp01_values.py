@@ -18,17 +18,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import torch
-
 from kernelvet.gates.gate import Gate, Inquiry
-from kernelvet.oracle.expectation import Outputs
+from kernelvet.gates.statistics import compare_statistics
 from kernelvet.probes import values
-from kernelvet.probes.probe import Call, Probe
+from kernelvet.probes.probe import Probe
 from kernelvet.task.task import OWN
 
 _MOST_CONFIGS = 8
-_ROLLS = 24
-_DEVIATIONS = 8
 
 
 def inspect(inquiry: Inquiry) -> None:
@@ -46,7 +42,7 @@ def inspect(inquiry: Inquiry) -> None:
     if not lab.run(small).power:
         inquiry.expect(base)
     if lab.own_randomness:
-        _compare_statistics(inquiry, small)
+        compare_statistics(inquiry, small)
     for probe in inquiry.in_turn(base, values.NEGATIVE):
         _expect_as_given_too(inquiry, probe)
     inquiry.expect_all(inquiry.in_turn(base, values.scaled(30), values.ZEROS, values.TIES, values.OUTLIERS))
@@ -66,48 +62,6 @@ def _expect_as_given_too(inquiry: Inquiry, probe: Probe) -> None:
         own = inquiry.lab.run(replace(probe, sizes=OWN))
         trial = own if own.status in ("judged", "crashed") and not own.explained else trial
     inquiry.judge(trial)
-
-
-def _compare_statistics(inquiry: Inquiry, probe: Probe) -> None:
-    """The candidate's average must lie within the spread of single runs of the reference."""
-    lab = inquiry.lab
-    calls = tuple(Call(probe.sizes, roll=roll) for roll in range(2 * _ROLLS))
-    inputs = lab.reference.make_inputs(probe)
-    execution = lab.execute(probe, inputs, calls=calls[: _ROLLS // 3])
-    if execution.status != "ok":
-        inquiry.skip(execution.message, "statistics in train mode")
-        return
-    runs = lab.reference.run(probe, lab.options.device, inputs, calls=calls)
-    words = f"{lab.describe(probe, inputs[probe.sizes, 0])}; train mode"
-    inquiry.probes += 1
-    for name, tensor in runs[0].items():
-        if any(name not in call or call[name].shape != tensor.shape for call in execution.calls):
-            continue
-        centre = torch.stack([run[name].double().cpu() for run in runs[_ROLLS:]]).mean(0)
-        theirs, ours = _statistics(runs[:_ROLLS], name, centre), _statistics(execution.calls, name, centre)
-        for statistic, expected in theirs.items():
-            mean, got = expected.mean().item(), ours[statistic].mean().item()
-            rounding = 1e-2 * max(abs(mean), 1 / max(1, tensor.numel()) if statistic == "share of zeros" else 0)
-            allowed = _DEVIATIONS * expected.std().item() + rounding
-            if not abs(got - mean) <= allowed and expected.isfinite().all():
-                inquiry.report(
-                    "broken" if probe.as_given else "fragile",
-                    f"its random output has another distribution: the {statistic} differs",
-                    input=words,
-                    where=name,
-                    got=f"{got:.4g}",
-                    expected=f"{mean:.4g} +- {allowed:.2g}",
-                )
-                return
-
-
-def _statistics(runs: list[Outputs], name: str, centre: torch.Tensor) -> dict[str, torch.Tensor]:
-    stacked, centre = torch.stack([run[name].double().cpu().flatten() for run in runs]), centre.flatten()
-    return {
-        "share of zeros": (stacked == 0).double().mean(1),
-        "scale": (stacked * centre).mean(1) / centre.square().mean(),
-        "spread": (stacked - centre).square().mean(1).sqrt(),
-    }
 
 
 GATE = Gate("CMP-01", "be right for any values", 3, __doc__, inspect)

@@ -27,13 +27,14 @@ from kernelvet.oracle.expectation import Outputs
 from kernelvet.oracle.noise import Model
 from kernelvet.oracle.trace import TooCostly
 from kernelvet.probes.probe import FENCED, PAST_INT32, SPOILING, TIMED, Call, Probe
+from kernelvet.report import phrases
 from kernelvet.report.model import Finding
 from kernelvet.runner import endings
 from kernelvet.runner.execution import Execution
 from kernelvet.runner.process import Limits, Runner
 from kernelvet.runner.sanitizer import sanitizer_path
 from kernelvet.task import weights
-from kernelvet.task.task import OWN, Sizes
+from kernelvet.task.task import ARGUMENT, OWN, Sizes
 from kernelvet.tensors import FILLER, OTHER_FILLER, return_device_memory, tensors_in
 
 # Work that the CPU interpreter may do for one probe, in its own units of about a nanosecond.
@@ -198,20 +199,27 @@ class Lab:
     def _with_randomness(self, trial: Trial) -> Trial:
         """Other random numbers are no fault. Eval mode has none, so the candidate is judged there."""
         reference = self.reference
-        if trial.status != "judged" or trial.explained or not reference.random:
+        if trial.status != "judged" or trial.right or not (reference.random or self._made_random(trial.probe)):
             return trial
-        if reference.random_in_eval:
+        if reference.random_in_eval or not reference.random:
             plain = self.trials.get(trial.probe.plain)
             same_numbers = plain is not None and plain.explained and plain.power
-            if same_numbers or ((mismatch := trial.comparison.mismatch) and mismatch.kind == "structure"):
+            misshapen = (mismatch := trial.comparison.mismatch) and mismatch.kind == "structure"
+            if same_numbers or misshapen or (trial.explained and reference.random):
                 return trial
-            reason = "the reference is random, and the candidate does not draw the same numbers from the same seed"
-            return replace(trial, status="skipped", reason=reason)
+            return replace(trial, status="skipped", reason=phrases.OTHER_NUMBERS)
         if trial.probe.training is not None:
             return trial
         in_eval = self.run(replace(trial.probe, training=False))
+        if trial.explained and not in_eval.right:  # Else other numbers only happened to land as near as rounding would.
+            return trial
         self.own_randomness |= in_eval.explained
         return in_eval
+
+    def _made_random(self, probe: Probe) -> bool:
+        """By another mode or argument, as a dropout rate that the task leaves at 0."""
+        changed = probe.training is not None or any(knob.startswith(ARGUMENT) for knob, _ in probe.sizes)
+        return changed and self.reference.draws_numbers(probe.sizes, probe.training)
 
     def _with_weights(self, probe: Probe) -> Trial:
         """A guess at which weight is which may pass a probe, but never fails one."""

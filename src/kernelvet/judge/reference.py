@@ -89,8 +89,8 @@ class Reference:
         while True:
             try:
                 self.inputs = Inputs(task, seed, self.ladder[0])
-                self.random = self._draws_numbers(None)
-                self.random_in_eval = self.random and self._draws_numbers(False)
+                self.random = self.draws_numbers(self.ladder[0], None)
+                self.random_in_eval = self.random and self.draws_numbers(self.ladder[0], False)
                 break
             except (Exception, SystemExit) as error:
                 # Sizes that were only measured, without values, may still be refused.
@@ -100,8 +100,8 @@ class Reference:
         if not self.sizer.own.outputs and not self.run(Probe(self.ladder[0]), "cpu")[-1]:
             raise UnusableReference(f"the reference {task.name} returns no tensor")
 
-    def _draws_numbers(self, training: bool | None) -> bool:
-        sizes = self.ladder[0]
+    @remembered
+    def draws_numbers(self, sizes: Sizes, training: bool | None) -> bool:
         probe = Probe(sizes, training=training)
         first, second = (self.run(probe, "cpu", calls=(Call(sizes, roll=roll),))[-1] for roll in (0, 1))
         return not same_bits(first, second)

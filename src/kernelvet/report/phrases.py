@@ -9,6 +9,7 @@ EVASIONS = (REFUSED, ORDINARY_REFUSED, LEFT_TO_PYTORCH)
 ORDINARY_FAILS = "ordinary values already fail"
 ONE_CALL_FAILS = "one call already fails, or a wrong output would pass too"
 ALREADY_WRONG = (ORDINARY_FAILS, ONE_CALL_FAILS)
+OTHER_NUMBERS = "the reference is random, and the candidate does not draw the same numbers from the same seed"
 
 # Parts of a finding's message.
 RAISES_AS_GIVEN = "raises on the task's own input"
