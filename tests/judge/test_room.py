@@ -64,7 +64,7 @@ def test_probes_that_allocate_late_never_overfill_the_gpu_and_all_get_their_turn
 
     plans = [(gpu.room(), draw.choice([4, 8, 12, 24]), draw.uniform(0, 0.02)) for _ in range(20)]
     together(*(lambda plan=plan: probe(*plan) for plan in plans))
-    assert obstacles == [None] * 20 and max(peaks) < 80
+    assert obstacles == [None] * 20 and max(peaks) <= 80 - 4 / 3  # The smallest probe leaves a third of its size.
 
 
 def test_probes_that_fit_together_run_together(gpu):
