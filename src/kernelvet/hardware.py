@@ -15,8 +15,11 @@ SHARED_MEMORY = {
     for arch, kibibytes in {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}.items()
 }
 CHECK_BYTES = 2 * 2**30  # of a GPU's memory, for a judge and its runner
-# What a probe past 2^31 elements takes: three tensors or one, of 32 bits or 16.
-_HUGE_PROBES = [count * 2**31 * itemsize for count in (3, 1) for itemsize in (4, 2)]
+
+
+def huge_probe_bytes(itemsize: int, far: bool) -> int:
+    """What a probe past 2^31 elements takes: one tensor for views that lie far apart, and else three at once."""
+    return (1 if far else 3) * 2**31 * itemsize
 
 
 def room_for(needed: int, memory: int) -> int | None:
@@ -27,7 +30,8 @@ def room_for(needed: int, memory: int) -> int | None:
 
 def room_for_huge_probes(memory: int) -> int:
     """For the largest that fits."""
-    return max(room_for(needed, memory) or 0 for needed in _HUGE_PROBES)
+    needs = (huge_probe_bytes(itemsize, far) for itemsize in (2, 4) for far in (True, False))
+    return max(room_for(needed, memory) or 0 for needed in needs)
 
 
 def parse_arch(name: str) -> int:

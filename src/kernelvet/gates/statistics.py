@@ -28,8 +28,8 @@ def compare_statistics(inquiry: Inquiry, probe: Probe, must_vary: bool = False) 
     runs = lab.reference.run(probe, lab.options.device, inputs, calls=calls, changed=lab.changed(probe))
     words = lab.describe(probe, inputs[probe.sizes, 0]) + "; train mode" * (probe.training is None)
     inquiry.probes += 1
-    varies = not any(same_bits(runs[0], run) for run in runs[1:])
-    if must_vary and varies and all(same_bits(execution.calls[0], call) for call in execution.calls):
+    stuck = must_vary and all(same_bits(execution.calls[0], call) for call in execution.calls[1:])
+    if stuck and not any(same_bits(runs[0], run) for run in runs[1:]):
         inquiry.report("fragile", "gives one output for every seed, where the reference's is random", input=words)
         return
     for name, tensor in runs[0].items():

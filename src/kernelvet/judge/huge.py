@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from kernelvet.hardware import huge_probe_bytes
 from kernelvet.task.sizes import Sizer
 from kernelvet.task.task import Sizes
 from kernelvet.tensors import INT32_END, tensors_in
 
 PERIOD = 7  # entries in the short batch. No power of two is a multiple of it, so a wrapped index finds other values.
-_TENSORS_AT_ONCE = 3
 
 
 def batch_size(sizer: Sizer, sizes: Sizes) -> int | None:
@@ -69,4 +69,4 @@ def rows(sizer: Sizer, sizes: Sizes, sample: tuple[int, list[int]] | None) -> tu
 def bytes_needed(request: dict[str, Any]) -> int:
     """About how much of the device's memory the request takes."""
     floats = [tensor.element_size() for tensor in tensors_in(request["inputs"]) if tensor.is_floating_point()]
-    return (1 if request["watch"] == "far" else _TENSORS_AT_ONCE) * INT32_END * max(floats, default=4)
+    return huge_probe_bytes(max(floats, default=4), far=request["watch"] == "far")

@@ -37,17 +37,17 @@ class Room:
         try:
             if (wanted := room_for(needed, total)) is None:
                 yield f"it takes about {needed / _GIB:.0f} GiB, too much of this GPU's {total / _GIB:.0f}"
-            elif not self._wait(wanted, give_way):
+            elif not self._wait(wanted, total, give_way):
                 yield f"it needs about {wanted / _GIB:.0f} GiB {CROWDED}"
             else:
                 yield None
         finally:
             self._locks.drop(_FIRST_CLAIM, total // _GIB)
 
-    def _wait(self, wanted: int, give_way: Callable[[], object]) -> bool:
+    def _wait(self, wanted: int, total: int, give_way: Callable[[], object]) -> bool:
         in_vain = 0.0
         while True:
-            free, claimed = self._try(wanted)
+            free, claimed = self._try(wanted, total)
             if free - claimed >= wanted:
                 return True
             if self._waited >= _PATIENCE or in_vain >= _SHORT_PATIENCE:
@@ -57,9 +57,9 @@ class Room:
             self._waited += _POLL_SECONDS
             in_vain += _POLL_SECONDS * (free + claimed < wanted)
 
-    def _try(self, wanted: int) -> tuple[int, int]:
+    def _try(self, wanted: int, total: int) -> tuple[int, int]:
         """The bytes that are free, and those that others have claimed. It makes its claim if they leave room."""
-        locks, total = self._locks, self._memory()[1]
+        locks = self._locks
         if not locks.take(_DOOR):
             return self._memory()[0], total * locks.usable
         units = range(_FIRST_CLAIM, _FIRST_CLAIM + total // _GIB)
