@@ -15,6 +15,7 @@ import torch
 from matplotlib.image import imread
 from typer.testing import CliRunner
 
+import kernelvet
 from gatedscan import cli
 from gatedscan.training import folder, trainer
 
@@ -185,3 +186,7 @@ def test_a_terminal_shows_a_bar_and_a_signal_ends_the_run(sent, tmp_path):
             process.kill()
     assert b"/999999" in shown
     assert record(tmp_path)["status"] == "interrupted" and record(tmp_path)["losses"]
+
+
+def test_the_version_is_the_distributions():
+    assert CliRunner().invoke(cli.app, ["--version"]).output == f"gatedscan {kernelvet.__version__}\n"

@@ -1,5 +1,8 @@
 """The `gatedscan` command, with a file for each thing that it does."""
 
+from importlib import metadata
+from typing import Annotated
+
 import typer
 
 from gatedscan.cli import selftest, train
@@ -9,6 +12,16 @@ app.command()(selftest.selftest)
 app.command()(train.train)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"gatedscan {metadata.version('kernelvet')}")
+        raise typer.Exit
+
+
 @app.callback()
-def _root() -> None:
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
     """Kernels for the gated linear recurrence family."""
