@@ -28,10 +28,14 @@ def room_for(needed: int, memory: int) -> int | None:
     return wanted if wanted + CHECK_BYTES <= memory else None
 
 
-def room_for_huge_probes(memory: int) -> int:
-    """For the largest that fits."""
+def largest_huge_probe(memory: int) -> int:
+    """The bytes of the largest that fits, or 0."""
     needs = (huge_probe_bytes(itemsize, far) for itemsize in (2, 4) for far in (True, False))
-    return max(room_for(needed, memory) or 0 for needed in needs)
+    return max((needed for needed in needs if room_for(needed, memory)), default=0)
+
+
+def room_for_huge_probes(memory: int) -> int:
+    return room_for(largest_huge_probe(memory), memory) or 0
 
 
 def parse_arch(name: str) -> int:

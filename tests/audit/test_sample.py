@@ -186,3 +186,13 @@ def test_verdicts_are_rerun_by_their_scripts(tmp_path):
     for number, words in ((1, "are wrong"), (3, "elements differ")):
         ran = subprocess.run([sys.executable, tmp_path / f"sample/{number}/show.py"], capture_output=True, text=True)
         assert ran.returncode == 1 and words in ran.stdout, ran.stdout + ran.stderr
+
+
+@pytest.mark.gpu
+def test_a_huge_script_finds_room(tmp_path):
+    narrow = kernel("2 * x").replace(".to(tl.int64)", "")
+    items = [Item("narrow", "narrow", task("2 * x"), narrow, accepted=True)]
+    audit(items, tmp_path, Settings(device="cuda", seed=0, gates=("MEM-05",)), jobs=1)
+    sample(tmp_path, jobs=1)
+    [entry] = json.loads((tmp_path / "defences/sample.json").read_text())["entries"]
+    assert (entry["gate"], entry["script"]) == ("MEM-05", "reproduced"), entry

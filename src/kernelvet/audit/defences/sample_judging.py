@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import dataclasses
 import functools
 import json
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from kernelvet.audit.defences.sample_draw import PASS, Entry
 from kernelvet.audit.defences.sample_script import run_script
@@ -18,7 +22,9 @@ from kernelvet.checking import check
 from kernelvet.counterexample.record import CANDIDATE, RECORD, REFERENCE, SCRIPT, TENSORS
 from kernelvet.counterexample.script import script_for_a_pass
 from kernelvet.errors import KernelvetError
-from kernelvet.judge.room import CROWDED
+from kernelvet.hardware import largest_huge_probe
+from kernelvet.judge.locks import locks_on
+from kernelvet.judge.room import CROWDED, Room
 from kernelvet.report.model import Report, gravest_first
 from kernelvet.source import extract_code, read_text
 
@@ -26,6 +32,7 @@ __all__ = ["Crowded", "judge", "prepare_worker"]
 
 _MOST_BYTES = 40 * 2**20  # of tensors that are kept; a worker's answer is limited
 _SECONDS_TO_BUILD = 660.0
+_HUGE_GATE = "MEM-05"
 _ENDINGS = {0: "the script shows no fault", 1: "the script shows a difference"}
 _NO_ROOM = ("out of memory", CROWDED, "ALLOC_FAILED")
 
@@ -72,10 +79,24 @@ def _a_failure(entry: Entry, settings: Settings, report: Report) -> dict[str, An
     result: dict[str, Any] = {"findings": [dataclasses.asdict(finding) | {"saved": None, "replay": None}], "output": ""}
     if not finding.saved or not Path(finding.saved, SCRIPT).exists():
         return result | {"script": "no script", "why": finding.smallest or "the candidate does not build"}
-    result |= _ran(Path(finding.saved), settings, expected=1)
+    with (
+        _room_for_a_huge_script()
+        if (finding.gate, settings.device) == (_HUGE_GATE, "cuda")
+        else contextlib.nullcontext()
+    ):
+        result |= _ran(Path(finding.saved), settings, expected=1)
     if finding.input != entry["finding"]["input"]:
         result["why"] = "; ".join(filter(None, [result["why"], "the gate failed on another input than in the audit"]))
     return result
+
+
+@contextlib.contextmanager
+def _room_for_a_huge_script() -> Iterator[None]:
+    """If there is none, the script still runs, and is run again alone should it lack memory."""
+    with contextlib.closing(locks_on("cuda")) as locks:
+        needed = largest_huge_probe(torch.cuda.mem_get_info()[1])
+        with Room(locks, torch.cuda.mem_get_info).claimed(needed, give_way=lambda: None):
+            yield
 
 
 def _a_pass(item: Item, settings: Settings, report: Report, folder: Path) -> dict[str, Any]:

@@ -22,7 +22,6 @@ NOT_RUN = "not run"
 _OUTCOME = "rerun.json"
 _FILES = ("show.py", "counterexample.json", "tensors.safetensors")
 _JUDGING = "kernelvet.audit.defences.sample_judging"
-_HUGE_GATE, _HUGE_AT_ONCE = "MEM-05", 3  # for each GPU: such a script takes 12 to 24 GiB of it
 _STEP_SECONDS = 0.2
 
 
@@ -36,27 +35,19 @@ def rerun(
     """`folder` holds the verdicts' folders. `told` hears of each outcome."""
     entries = {item.id: entry for entry, item in work}
     waiting = sorted((item for _, item in work), key=lambda item: entries[item.id]["language"] != "cuda")  # slow builds
-    huge: set[str] = set()
 
     def finish(item: Item, result: dict[str, Any]) -> None:
         entry = entries[item.id]
-        huge.discard(item.id)
         told(f"{entry['n']} {entry['gate']}: {_store(folder / str(entry['n']), result)}")
 
     with closing(Pool(settings.sandbox, _JUDGING)) as pool:
         if settings.device == "cuda" and not pool.has_gpu():
             raise UsageError("the audit ran on a GPU, and PyTorch sees none here; --no-rerun draws and takes labels")
         workers = pool.workers(settings, jobs, ())
-        room = _HUGE_AT_ONCE * len({worker.place for worker in workers})
         with closing(Dispatcher(workers, lambda item: entries[item.id], finish)) as dispatcher:
-            while waiting or dispatcher.busy:
-                for item in list(waiting):
-                    if entries[item.id]["gate"] == _HUGE_GATE:
-                        if len(huge) >= room:
-                            continue
-                        huge.add(item.id)
-                    waiting.remove(item)
-                    dispatcher.schedule.add(Job(item))
+            for item in waiting:
+                dispatcher.schedule.add(Job(item))
+            while dispatcher.busy:
                 dispatcher.step(_STEP_SECONDS, more_to_come=False)
 
 
