@@ -136,8 +136,7 @@ def _run(
         smaller = reference.sizer.own.cost > baseline.COSTLIEST_STAND_IN[options.device]
         outcome.doubt = outcome.unrun = DEGENERATE + " (only smaller sizes were tried)" * smaller
         return None
-    lab = outcome.lab = Lab(reference, runners.usual, candidate.prebuilt, options)
-    lab.runners, lab.turns, lab.room = runners, runners.turns, runners.room
+    lab = outcome.lab = Lab(reference, runners, runners.usual, options)
     progress("building", "")
     loaded = lab.runner.load(lab.limits())
     if loaded.status in ("raised", "crashed"):

@@ -106,7 +106,7 @@ def _run(folder: Path, record: Record, candidate: Path, settings: dict[str, Any]
         terms.bind(task, _contract(record))
         reference = StoredReference(task, record.run, options.seed, options.device)
         with Runners(task, subject, options) as runners:
-            lab = Lab(reference, runners.usual, False, options)
+            lab = Lab(reference, runners, runners.usual, options)
             loaded = lab.runner.load(lab.limits())
             if loaded.status in ("raised", "crashed"):
                 return "fails", f"{subject.name} does not build: {loaded.message}"

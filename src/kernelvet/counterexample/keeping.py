@@ -92,7 +92,7 @@ def _shrink(lab: Lab, shrunk: _Shrunk, seconds: float, confirm: bool) -> float:
 def _after_earlier_shapes(lab: Lab, shrunk: _Shrunk) -> Trial | None:
     """A candidate may tune or compile for the shapes that it meets first. Call it on those, in the check's order."""
     probe, side = shrunk.trial.probe, shrunk.lab
-    if probe.earlier or lab.runners is None or not (own := lab.sizer.measure(probe.sizes)):
+    if probe.earlier or not (own := lab.sizer.measure(probe.sizes)):
         return None
     before = dict.fromkeys(other.sizes for other in itertools.takewhile(probe.__ne__, lab.trials))
     same_model = [

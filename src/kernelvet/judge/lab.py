@@ -13,14 +13,11 @@ import torch
 from kernelvet.construction import Slot
 from kernelvet.errors import UsageError, one_line
 from kernelvet.judge import huge
-from kernelvet.judge.locks import Locks
 from kernelvet.judge.options import Options
 from kernelvet.judge.plan import Plan, plan_for
 from kernelvet.judge.reference import SMALL, Prepared, Reference
-from kernelvet.judge.room import Room
 from kernelvet.judge.runners import Runners
 from kernelvet.judge.trial import Trial
-from kernelvet.judge.turns import Turns
 from kernelvet.judge.words import describe
 from kernelvet.oracle.compare import Comparison, judge
 from kernelvet.oracle.expectation import Outputs
@@ -58,9 +55,10 @@ class _Stop(Exception):
 class Lab:
     """Gates ask it for trials. Each probe runs once, however many gates ask."""
 
-    def __init__(self, reference: Reference, runner: Runner, prebuilt: bool, options: Options) -> None:
-        self.reference, self.runner, self.prebuilt, self.options = reference, runner, prebuilt, options
-        self.sizer = reference.sizer
+    def __init__(self, reference: Reference, runners: Runners, runner: Runner, options: Options) -> None:
+        """`runner` is the candidate's, or the control's."""
+        self.reference, self.runners, self.runner, self.options = reference, runners, runner, options
+        self.sizer, self.prebuilt = reference.sizer, runner.prebuilt
         self.base = Probe(reference.ladder[0])  # the plain probe that most others vary
         self.model = Model()  # widened once the candidate is known to use TF32 or to round, so that it is said once
         self.matching = weights.Matching()
@@ -78,10 +76,8 @@ class Lab:
         self.tampering: dict[tuple[bool, str], None] = {}  # seen after any request, with a trial or not
         self.demanded: set[Probe] = set()  # by the contract, so that a refusal is a failure
         self.patient = False  # every probe may compile for as long as the first
-        self.runners: Runners | None = None
-        self.turns, self.room = Turns(Locks()), Room(Locks(), torch.cuda.mem_get_info)
         self._control: Lab | None = None
-        self._is_control = False
+        self._is_control = runner is not runners.usual
         self._spoiled = False
         self._first_backward: Execution | None = None
         self.progress: Callable[[str], None] = lambda text: None
@@ -96,7 +92,7 @@ class Lab:
 
     def _ask(self, request: dict[str, Any], compiling: float = _BUILD_SECONDS, payload: int = 0) -> Execution:
         return_device_memory()
-        self.deadline += self.turns.give_way()
+        self.deadline += self.runners.turns.give_way()
         loading = replace(self.limits(), seconds=self.options.timeout)
         execution = self.runner.ask(request, self.limits(compiling, payload), loading)
         self.tampering |= dict.fromkeys(execution.tampering)
@@ -165,16 +161,15 @@ class Lab:
         return lab.run(probe) if lab else Trial(probe, "skipped", "the reference cannot be sent to a runner")
 
     def control_lab(self) -> Lab | None:
-        if self._control is None and self.runners and (control := self.runners.control()):
-            self._control = Lab(self.reference, *control, self.options)
+        if self._control is None and not self._is_control and (control := self.runners.control()):
+            self._control = Lab(self.reference, self.runners, control, self.options)
             self._control.base, self._control.model, self._control.matching_proven = self.base, self.model, True
-            self._control._is_control, self._control.turns, self._control.room = True, self.turns, self.room
         return self._control
 
     @contextlib.contextmanager
     def sanitized(self) -> Iterator[str | None]:
         """Probes run under compute-sanitizer meanwhile. Yields why they cannot, if so."""
-        if self.options.device != "cuda" or self.runners is None or not sanitizer_path():
+        if self.options.device != "cuda" or not sanitizer_path():
             yield "it needs a GPU" if self.options.device != "cuda" else "compute-sanitizer is not installed"
             return
         usual, self.runner = self.runner, self.runners.sanitized()
@@ -404,7 +399,7 @@ class Lab:
 
     def _with_room(self, request: dict[str, Any], payload: int) -> Execution:
         started = time.monotonic()
-        with self.room.claimed(huge.bytes_needed(request), self.turns.give_way) as obstacle:
+        with self.runners.room.claimed(huge.bytes_needed(request), self.runners.turns.give_way) as obstacle:
             self.deadline += time.monotonic() - started
             return Execution("unjudged", obstacle) if obstacle else self._ask(request, _SIDE_COMPILE_SECONDS, payload)
 

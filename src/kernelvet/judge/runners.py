@@ -37,13 +37,13 @@ class Runners(ExitStack):
     def sanitized(self) -> Runner:
         return self._start(self._candidate, sanitize=True)
 
-    def control(self) -> tuple[Runner, bool] | None:
-        """A runner that holds the reference, and whether that is a module whose constructor has already run."""
+    def control(self) -> Runner | None:
+        """One that holds the reference."""
         if self._task.source:
-            return self._start(Candidate(self._task.name, self._task.source, "Model")), False
+            return self._start(Candidate(self._task.name, self._task.source, "Model"))
         assert isinstance(self._task, CallableTask)
         try:
             itself = from_callable(self._task.reference)
         except UsageError:
             return None
-        return self._start(itself), itself.prebuilt
+        return self._start(itself)

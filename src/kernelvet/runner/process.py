@@ -49,7 +49,7 @@ class Runner:
     def __init__(
         self, candidate: Candidate, device: str, arch: int | None, confine: bool = True, sanitize: bool = False
     ) -> None:
-        source = candidate.source
+        self.prebuilt, source = candidate.prebuilt, candidate.source
         self._folder = os.path.abspath(source.path.parent) if source and source.path else None
         self._candidate = {
             "code": source.code if source else None,

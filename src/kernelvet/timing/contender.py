@@ -56,7 +56,7 @@ class Contender:
         try:
             self._ask(self._request | {"tune": lab.options.device == "cuda"})
             asked = time.monotonic()
-            with lab.turns.alone() as self.alone:
+            with lab.runners.turns.alone() as self.alone:
                 lab.deadline += time.monotonic() - asked
                 self._run("tuning", 1, tune=True)
                 yield
