@@ -76,6 +76,15 @@ def test_subnormals(value, status, device):
     assert check(task("torch.sign(x)"), kernel(value), gates="EXC-02", device=device).gates["EXC-02"].status == status
 
 
+@pytest.mark.parametrize(("least", "status"), [(1.2e-38, "note"), (1e-30, "fail"), (1e-10, "fail")])
+@pytest.mark.parametrize("scale", [0.3, 0.09, 0.01])
+def test_a_product_of_a_scale_and_a_decay_may_be_flushed_before_the_decay_would_be(scale, least, status):
+    inputs = "torch.randn(rows, cols), torch.linspace(-100, 0, rows * cols).view(rows, cols)"
+    reference = task(f"return (1e9 * x * {scale}) * g.exp()", inputs, args="x, g")
+    regrouped = f"factor = {scale} * g.exp()\nreturn 1e9 * x * factor.masked_fill(factor < {least}, 0)"
+    assert check(reference, candidate(regrouped, args="x, g"), gates="CMP-01").gates["CMP-01"].status == status
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("result", "status"),

@@ -52,4 +52,4 @@ def inspect(inquiry: Inquiry) -> None:
             inquiry.expect(replace(forward, gradients=True))
 
 
-GATE = Gate("CMP-02", "have the right gradients", 1, __doc__, inspect)
+GATE = Gate("CMP-02", "have the right gradients", 2, __doc__, inspect)

@@ -53,7 +53,7 @@ def establish(lab: Lab, rungs: list[Sizes]) -> None:
         lab.base = replace(lab.base, weights=weighted.explained and weighted.power)
     for probe in (lab.base, replace(lab.base, values=SIGNED)):
         if chosen.usable and (model := lab.run(probe).comparison.explained_by):
-            lab.model = replace(model, flush=False)
+            lab.model = replace(model, flush=0)
 
 
 def _first_run(lab: Lab, sizes: Sizes) -> Trial:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kernelvet.oracle.clues import DROPS_NAN, clue
 from kernelvet.oracle.expectation import Band, Expectation, Outputs, widened
-from kernelvet.oracle.noise import Model
+from kernelvet.oracle.noise import EARLY_FLUSH, Model
 from kernelvet.oracle.replay import row_rms
 from kernelvet.oracle.threshold import THRESHOLD
 from kernelvet.tensors import HALVES, as_bytes, dtype_name
@@ -63,7 +63,7 @@ def judge(expectation: Expectation, got: Outputs, model: Model, *, nan_input: bo
         got[name] = torch.where((allowed & ~got[name].isfinite()) | expectation.unowed(name), own, got[name])
     result = _settle(expectation, got, model, nan_input)
     if result.mismatch and result.mismatch.kind == "value":
-        for wider in _explanations(expectation, model, tf32_possible):
+        for wider in _explanations(expectation, model, tf32_possible, result.mismatch.gross):
             if wider.rounded_to != model.rounded_to and result.bits < _FEWEST_BITS:
                 break
             if not _settle(expectation, got, wider, nan_input).mismatch:
@@ -143,12 +143,14 @@ def _settle(expectation: Expectation, got: Outputs, model: Model, nan_input: boo
     return result
 
 
-def _explanations(expectation: Expectation, model: Model, tf32_possible: bool) -> Iterator[Model]:
+def _explanations(expectation: Expectation, model: Model, tf32_possible: bool, gross: bool) -> Iterator[Model]:
     """Wider models, the most innocent first."""
-    wider = [replace(model, flush=True)]
+    wider, early = [replace(model, flush=1)], replace(model, flush=EARLY_FLUSH)
     if expectation.has_products and tf32_possible:
         model = replace(model, tf32=True)
         wider.append(model)
+    if not gross:
+        wider.append(early)
     if expectation.has_gelu:
         wider += [replace(model, other_gelu=True, tf32=False), replace(model, other_gelu=True)]
     # Rounding the input of a hard probe explains nearly anything, so it explains nothing there.

@@ -26,6 +26,9 @@ _TYPICAL_ROUNDING = 0.35
 _TF32_SHRINK = 1.8e-4
 _TF32_SCATTER = 2.2e-4
 
+# A kernel may multiply two factors before the rest, as a scale and a decay, and that product is flushed sooner.
+EARLY_FLUSH = 2**8
+
 _SIGN_AND_FRACTION = ~(0x7FF << 52)
 _ONE = 0x3FF << 52
 
@@ -34,7 +37,7 @@ _ONE = 0x3FF << 52
 class Model:
     """What an implementation is assumed to do beyond rounding in the working dtype."""
 
-    flush: bool = False  # subnormals become zero
+    flush: int = 0  # what is below this many times the least normal number becomes zero
     tf32: bool = False  # products take TF32 operands
     other_gelu: bool = False  # GELU's tanh form stands in for the erf form, or the reverse
     rounded_to: torch.dtype | None = None  # every value passes through a narrower dtype
@@ -70,7 +73,7 @@ class Arithmetic:
         info = torch.finfo(dtype)
         self.quantum = info.tiny * info.eps
         accumulator = torch.finfo(torch.float32 if dtype in HALVES else dtype)
-        self.underflow = accumulator.tiny * (1.0 if self.model.flush else accumulator.eps)
+        self.underflow = accumulator.tiny * (self.model.flush or accumulator.eps)
         if narrow := self.model.rounded_to:
             self.u = max(self.u, (_TYPICAL_ROUNDING if narrow in HALVES else 1.0) * unit_roundoff(narrow))
             self.u_sum = unit_roundoff(torch.float32)
@@ -101,7 +104,9 @@ class Arithmetic:
         return self.round(x) if self.model.rounded_to else self._flushed(x)
 
     def _flushed(self, y: Tensor) -> Tensor:
-        return y.masked_fill(y.abs() < torch.finfo(self.dtype).tiny, 0) if self.model.flush and self.noisy else y
+        if not (self.model.flush and self.noisy):
+            return y
+        return y.masked_fill(y.abs() < max(torch.finfo(self.dtype).tiny, self.underflow), 0)
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         """The error follows the operands, because a kernel may regroup or scale them before they cancel."""
