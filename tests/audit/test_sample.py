@@ -193,6 +193,5 @@ def test_a_huge_script_finds_room(tmp_path):
     narrow = kernel("2 * x").replace(".to(tl.int64)", "")
     items = [Item("narrow", "narrow", task("2 * x"), narrow, accepted=True)]
     audit(items, tmp_path, Settings(device="cuda", seed=0, gates=("MEM-05",)), jobs=1)
-    sample(tmp_path, jobs=1)
-    [entry] = json.loads((tmp_path / "defences/sample.json").read_text())["entries"]
+    [entry] = sample(tmp_path, jobs=1)["entries"]
     assert (entry["gate"], entry["script"]) == ("MEM-05", "reproduced"), entry
