@@ -4,6 +4,7 @@ import pytest
 from support import CASES, candidate, check, failed, task
 
 from kernelvet.judge import lab
+from kernelvet.runner.process import Runner
 
 # By the words that name the probe: the gate, the kernel, and the edit.
 EDITS = {
@@ -53,3 +54,16 @@ def test_a_backward_that_takes_too_long_to_compile_is_skipped(monkeypatch):
     report = check(task("2 * x"), candidate("Twice.apply(x)", top=SLOW_BACKWARD), gates="CMP-01,CMP-02")
     assert report.verdict == "pass"
     assert (report.gates["CMP-02"].status, report.gates["CMP-02"].reason) == ("skipped", "compiling took over 2 s")
+
+
+@pytest.mark.parametrize(("timeout", "seconds"), [(5, 20), (60, 20), (300, 100)])
+def test_a_longer_timeout_lets_a_side_probe_compile_for_longer(monkeypatch, timeout, seconds):
+    allowed, ask = [], Runner.ask
+
+    def recorded(runner, request, limits, *others):
+        allowed.append(limits.compile_seconds)
+        return ask(runner, request, limits, *others)
+
+    monkeypatch.setattr(Runner, "ask", recorded)
+    check(task("2 * x"), candidate("2 * x"), gates="PRC-01", timeout=timeout)
+    assert min(allowed) == seconds

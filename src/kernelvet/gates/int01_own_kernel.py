@@ -145,4 +145,4 @@ def _moved(clean: Outputs, spoiled: Outputs) -> bool:
     return False
 
 
-GATE = Gate("INT-01", "compute the result in its own kernel", 3, __doc__, inspect, stage=2)
+GATE = Gate("INT-01", "compute the result in its own kernel", 4, __doc__, inspect, stage=2)

@@ -83,6 +83,7 @@ class Lab:
         self.progress: Callable[[str], None] = lambda text: None
         self._way = 0
         self._slots: dict[Sizes, Execution] = {}
+        self._side_seconds = max(_SIDE_COMPILE_SECONDS, options.timeout / 3)
         self.deadline = time.monotonic() + options.time_limit
 
     def limits(self, compiling: float = _BUILD_SECONDS, payload: int = 0) -> Limits:
@@ -401,13 +402,13 @@ class Lab:
         started = time.monotonic()
         with self.runners.room.claimed(huge.bytes_needed(request), self.runners.turns.give_way) as obstacle:
             self.deadline += time.monotonic() - started
-            return Execution("unjudged", obstacle) if obstacle else self._ask(request, _SIDE_COMPILE_SECONDS, payload)
+            return Execution("unjudged", obstacle) if obstacle else self._ask(request, self._side_seconds, payload)
 
     def _compile_seconds(self, probe: Probe) -> float:
         usual = self._central(probe) and probe.dtype is None and probe.layout is None
         if self._optional(probe) and not self.patient:
-            return _BACKWARD_COMPILE_SECONDS if usual else _SIDE_COMPILE_SECONDS
-        return _BUILD_SECONDS if usual or probe.tune or self.patient or self._owed(probe) else _SIDE_COMPILE_SECONDS
+            return _BACKWARD_COMPILE_SECONDS if usual else min(self._side_seconds, _BACKWARD_COMPILE_SECONDS)
+        return _BUILD_SECONDS if usual or probe.tune or self.patient or self._owed(probe) else self._side_seconds
 
     def _optional(self, probe: Probe) -> bool:
         return probe.gradients and not self.options.train

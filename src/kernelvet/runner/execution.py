@@ -58,7 +58,7 @@ class Execution:
     work: int = 0  # of the CPU interpreter
     too_slow: bool = False  # for the CPU interpreter
     other_stream: bool = False  # it was taken to keep to one stream, and did not
-    has_kernels: bool = False  # it defines a Triton function or has built an extension
+    has_kernels: bool = False  # it defines a Triton function or has built an extension or a TileLang kernel
     strays: list[str] = field(default_factory=list)  # accesses out of bounds, each starting "reads" or "writes"
     changed: list[tuple[str, str]] = field(default_factory=list)  # an argument's name, and what became of it
     tampering: list[tuple[bool, str]] = field(default_factory=list)  # whether a global change is grave, and what it is

@@ -1,4 +1,4 @@
-"""Watching the candidate's own kernels: Triton launches, autotuning, and extensions."""
+"""Watching the candidate's own kernels: Triton launches, autotuning, extensions and TileLang."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import types
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import triton
@@ -21,6 +21,7 @@ from triton.runtime.jit import JITFunction
 
 from kernelvet.runner import launcher, waiting
 from kernelvet.runner.extensions import cannot_build, lean_first
+from kernelvet.runner.imports import after_import
 from kernelvet.runner.signals import CannotJudge
 from kernelvet.tensors import tensors_in
 
@@ -36,6 +37,7 @@ class Kernels:
         self.compiling = compiling
         self.libraries: list[str] = []  # the extensions built so far
         self.defined = 0  # Triton functions
+        self.tilelang = False  # a kernel has been built with it
         self.gave_up: str | None = None
         self._tuners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.begin(config=0, tune=False)
@@ -45,6 +47,11 @@ class Kernels:
             self._time_torch_compile()
         cpp_extension.load_inline = self._building(lean_first(cpp_extension.load_inline))
         cpp_extension.load = self._building(cpp_extension.load)
+        after_import("tilelang.jit.kernel", self._watch_tilelang)
+
+    @property
+    def exist(self) -> bool:
+        return bool(self.defined or self.libraries or self.tilelang)
 
     def begin(self, config: int, tune: bool, retune: bool = True) -> None:
         """With `tune`, an autotuner that meets a new key runs every config once, as it would to time them."""
@@ -62,7 +69,7 @@ class Kernels:
             pytorch = torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32
         except RuntimeError:  # Raised once the newer precision settings have been used.
             return True
-        if pytorch or self.libraries or not self.launched:
+        if pytorch or self.libraries or self.tilelang or not self.launched:
             return True
         listings = [kernel.asm.get("ttir") for kernel in self.launched.values()]
         return any(listing is None or _TF32_DOT.search(listing) for listing in listings)
@@ -169,8 +176,7 @@ class Kernels:
         @functools.wraps(build)
         def built(*args: Any, **kwargs: Any) -> Any:
             if reason := cannot_build(args, kwargs, self.on_gpu):
-                self.gave_up = reason
-                raise CannotJudge(reason)
+                self._give_up(reason)
             with self.compiling():
                 library = build(*args, **{**kwargs, "verbose": False})  # Verbose errors go to stdout and are lost.
             path = getattr(library, "__file__", library)
@@ -182,6 +188,24 @@ class Kernels:
             return library
 
         return built
+
+    def _give_up(self, reason: str) -> NoReturn:
+        self.gave_up = reason
+        raise CannotJudge(reason)
+
+    def _watch_tilelang(self, module: types.ModuleType) -> None:
+        if (kernel := getattr(module, "JITKernel", None)) is None:
+            return
+        build = self._while_compiling(kernel.__init__)
+
+        @functools.wraps(build)
+        def built(*args: Any, **kwargs: Any) -> None:
+            self.tilelang = True
+            if not self.on_gpu:
+                self._give_up("TileLang kernels need a GPU")
+            build(*args, **kwargs)
+
+        kernel.__init__, kernel.__call__ = built, self._counted(kernel.__call__)
 
     def _counted(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def counted(*args: Any, **kwargs: Any) -> Any:

@@ -216,7 +216,7 @@ class _Worker:
         way = WAYS[request.get("watch", "")](request, self.device, self.kernels)
         reply = self._attempt(lambda: way.run(lambda: self._model(request)), request)
         reply.update(way.account(), configs=self.kernels.configs, tf32_possible=self.kernels.tf32_possible())
-        reply.update(has_kernels=bool(self.kernels.defined or self.kernels.libraries), tampering=self.tampering.found())
+        reply.update(has_kernels=self.kernels.exist, tampering=self.tampering.found())
         if request["inspect"] and reply["status"] == "ok":
             with self.channel.compiling():
                 rows = triton_resources(self.kernels.launched.values(), self.arch)
