@@ -34,6 +34,7 @@ class Job(NamedTuple):
 
 _FORMS = {"batched": (False, True), "packed": (True, True), "stateless": (False, False)}  # packed, and with a state
 _PEERS = {"fla": "recurrence_pinned", "flash_qla": "flash_qla"}
+_TIMEOUT = 600  # so that no probe is skipped for its compiling
 
 
 def jobs(kind: str) -> list[Job]:
@@ -51,9 +52,9 @@ def judge(job: Job, **options: Any) -> dict[str, Any]:
             recurrence_bugs.seed(job.subject, Path(folder))
             module, options = recurrence_bugs.COPY, {"keywords": {"backend": "portable"}, "fail_fast": True, **options}
         elif job.subject in _PEERS:
-            module, options = _PEERS[job.subject], {"timeout": 600, **options}  # TileLang's compiling counts as a call.
+            module, options = _PEERS[job.subject], {"timeout": _TIMEOUT, **options}
         else:
-            module, options = "gatedscan", {"keywords": {"backend": job.subject}, **options}
+            module, options = "gatedscan", {"keywords": {"backend": job.subject}, "timeout": _TIMEOUT, **options}
         sys.path.append(folder)
         try:
             function = f"{module}.chunk_{job.member}"
@@ -71,6 +72,7 @@ def judge(job: Job, **options: Any) -> dict[str, Any]:
         "versions": report.versions,
         "probes": {name: gate.probes for name, gate in report.gates.items()},
         "statuses": {name: gate.status for name, gate in report.gates.items()},
+        "not_tried": {name: gate.not_tried for name, gate in report.gates.items() if gate.not_tried},
         "findings": [
             {
                 name: getattr(finding, name)

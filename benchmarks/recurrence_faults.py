@@ -2,7 +2,7 @@
 
     python benchmarks/recurrence_faults.py fla.ops.kda.chunk_kda
 
-Each case has an answer that is known without an oracle. It exits with 1 if any fault shows.
+Each case has an answer that is known without an oracle. It exits with 1 if any fault shows, or a call raises.
 """
 
 import pkgutil
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 SHAPE = (1, 256, 2, 128)  # batch, tokens, heads, head size
+COPIES = 2**14  # of each of two sequences
 Tensors = dict[str, Tensor]
 Function = Callable[..., Tensor]
 
@@ -67,25 +68,63 @@ def first_gate(function: Function, inputs: Tensors) -> tuple[bool, str]:
     return not first < 1e-6 * usual, f"the first token's dg reaches {first:.2g}, where it is 0; the mean is {usual:.2g}"
 
 
+def wide_scores(function: Function, inputs: Tensors) -> tuple[bool, str]:
+    """Each q . k is 100,000, which float16 cannot hold, and 9,000 once it is scaled. The outputs are small."""
+    halves = {name: x if name == "g" else x.half() for name, x in inputs.items()}
+    k = torch.full_like(halves["k"], SHAPE[3] ** -0.5)
+    output = function(**halves | {"q": 9000 * k.sign(), "k": k, "v": halves["v"] * 2**-10})
+    wrong = int((~output.isfinite()).sum())
+    return wrong > 0, f"{wrong:,} of {output.numel():,} float16 outputs are not finite"
+
+
+def same_outputs(got: Tensor, expected: Tensor) -> tuple[bool, str]:
+    error = float((got - expected).float().norm() / expected.float().norm())
+    return not error < 0.02, f"the outputs are {error:.2g} of their size from the plain call's"
+
+
+def five_heads(function: Function, inputs: Tensors) -> tuple[bool, str]:
+    """Heads are independent."""
+    which = [0, 1, 0, 1, 0]
+    return same_outputs(
+        function(**{name: x[:, :, which] for name, x in inputs.items()}), function(**inputs)[:, :, which]
+    )
+
+
+def many_sequences(function: Function, inputs: Tensors) -> tuple[bool, str]:
+    """65,536 heads in all, which is one more than a grid's second axis can hold."""
+    few = {name: x[0, :2, None].contiguous() for name, x in inputs.items()}
+    many = {name: x.repeat_interleave(COPIES, 0) for name, x in few.items()}
+    return same_outputs(function(**many)[::COPIES], function(**few))
+
+
+def unaligned(function: Function, inputs: Tensors) -> tuple[bool, str]:
+    """Contiguous views that start one element into a buffer. A driver error ends CUDA, so this case comes last."""
+    views = {name: F.pad(x.flatten(), (1, 0))[1:].view(x.shape) for name, x in inputs.items()}
+    return same_outputs(function(**inputs), function(**views))
+
+
 def results(name: str) -> Iterator[tuple[str, str, str]]:
     member, theirs = name.rpartition(".chunk_")[2], pkgutil.resolve_name(name)
     options = {"normalize": False} if member == "linear_attn" else {}
     torch.manual_seed(0)
     inputs = ordinary(member, "cuda" if torch.cuda.is_available() else "cpu")
-    for case in (refilled_offsets, *[reset, steep_gates, first_gate] * ("g" in inputs)):
+    of_gates = [reset, steep_gates, first_gate] * ("g" in inputs)
+    for case in (refilled_offsets, *of_gates, wide_scores, five_heads, many_sequences, unaligned):
         try:
             shows, words = case(lambda **given: theirs(**given, **options)[0], inputs)
             yield "FAULT" if shows else "right", case.__name__, words
-        except RuntimeError as error:
+        except Exception as error:
             yield "raises", case.__name__, str(error).splitlines()[0][:160]
 
 
 def main() -> None:
     if len(sys.argv) != 2 or ".chunk_" not in sys.argv[1]:
         sys.exit(__doc__)
-    found = list(results(sys.argv[1]))
-    print("\n".join(f"{outcome:8}{case:18}{words}" for outcome, case, words in found))
-    sys.exit(any(outcome == "FAULT" for outcome, _, _ in found))
+    outcomes = set()
+    for outcome, case, words in results(sys.argv[1]):
+        print(f"{outcome:8}{case:18}{words}", flush=True)
+        outcomes.add(outcome)
+    sys.exit(outcomes != {"right"})
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ sys.path.append(str(ROOT / "benchmarks"))
 
 import recurrence_bugs
 import recurrence_contracts
+import recurrence_faults
 
 QUICK = {"head_size": 16, "seed": 0, "device": "cpu"}
 WAIVER = "NaN and Inf may spread: within their own chunk of 64 tokens; in gradients, within their own sequence and head"
@@ -162,3 +163,10 @@ def test_the_benchmark_takes_no_check_of_some_gates_for_one_of_all():
     assert recurrence_contracts.finished(rows, seed=0, gates=None) == {every}
     assert recurrence_contracts.finished(rows, seed=0, gates="CMP") == {some}
     assert not recurrence_contracts.finished(rows, seed=1, gates=None)
+
+
+@pytest.mark.parametrize("member", recurrence.MEMBERS)
+def test_the_cases_that_show_the_peers_faults_show_none_of_ours(member, monkeypatch):
+    monkeypatch.setattr(recurrence_faults, "COPIES", 3)
+    found = list(recurrence_faults.results(f"gatedscan.chunk_{member}"))
+    assert {outcome for outcome, _, _ in found} == {"right"}, found
