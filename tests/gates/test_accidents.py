@@ -3,6 +3,11 @@
 import pytest
 from support import DEVICES, candidate, check, task
 
+from kernelvet.judge.reference import Reference
+from kernelvet.probes.probe import Probe
+from kernelvet.source import read_source
+from kernelvet.task.kernelbench import KernelBenchTask
+
 RATE = {"init_args": "p", "sizes": "rows, cols, p = 8, 64, 0.0"}
 TURNED_ON = {
     "by an argument": ("self.p = p", RATE),
@@ -29,6 +34,26 @@ def test_dropout_that_the_task_leaves_off_is_judged_by_its_statistics(forward, v
     code = candidate(f"p = self.p * self.training\nreturn {forward}", init=init, init_args=parts.get("init_args", ""))
     report = check(reference, code, gates="CMP-04", device=device)
     assert report.verdict == verdict, str(report)
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+def test_the_oracle_moves_to_the_gpu_only_for_the_gpus_own_random_numbers(monkeypatch, training, gradients):
+    source = task("nn.functional.dropout(x, 0.25, self.training)", init="self.eval()")
+    reference = Reference(KernelBenchTask(read_source(source, "reference", "Model")), 0, "cpu")
+    devices, runner = [], reference._runner
+
+    def with_a_generator_of_its_own(probe, device, *arguments, **options):
+        devices.append(device)
+        reference.call_seed = lambda call: len(device)
+        return runner(probe, "cpu", *arguments, **options)
+
+    monkeypatch.setattr(reference, "_runner", with_a_generator_of_its_own)
+    monkeypatch.setattr(reference, "_builder", Reference(reference.task, 0, "cpu")._builder)
+    reference.device = "cuda"
+    expectation = reference.prepare(Probe(training=training, gradients=gradients), frozenset()).expectation
+    assert devices == ["cpu", "cuda"][: 1 + training]
+    assert expectation.trace.native["output"].equal(expectation.on_device["output"])
 
 
 @pytest.mark.parametrize(("init", "parts"), [*TURNED_ON.values(), ("self.p = 0.0625", {})])

@@ -77,4 +77,4 @@ def _judge(inquiry: Inquiry, trial: Trial) -> None:
         inquiry.judge(trial)
 
 
-GATE = Gate("CMP-04", "honour weights, constructor arguments and mode", 2, __doc__, inspect)
+GATE = Gate("CMP-04", "honour weights, constructor arguments and mode", 3, __doc__, inspect)

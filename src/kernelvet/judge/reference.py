@@ -22,7 +22,7 @@ from kernelvet.judge.spread import excused
 from kernelvet.oracle.compare import has_power
 from kernelvet.oracle.expectation import Expectation, Outputs
 from kernelvet.oracle.noise import Model
-from kernelvet.oracle.trace import record
+from kernelvet.oracle.trace import Trace, record
 from kernelvet.probes import blends
 from kernelvet.probes.inputs import Inputs, derive
 from kernelvet.probes.probe import Call, Probe
@@ -309,10 +309,16 @@ class Reference:
         rows = self.rows(probe)
         sampled = {key: self._take(arguments, rows) for key, arguments in inputs.items()}
         options: dict[str, Any] = {"changed": changed, "differentiated": differentiated}
-        run = self._runner(probe, self._oracle_device(probe), sampled, **options)
         # Sizes are chosen by the forward's cost, and a backward may be quadratic in them.
         budget = _BACKWARD_OVER_FORWARD * max(SMALL, self.sizer.cost(probe.sizes)) if probe.gradients else math.inf
-        trace = record(lambda: run()[-1], budget)
+
+        def recorded(device: str) -> Trace:
+            run = self._runner(probe, device, sampled, **options)
+            return record(lambda: run()[-1], budget)
+
+        trace = recorded(device := self._oracle_device(probe))
+        if trace.drew and device != self.device:  # A GPU draws other numbers, which would pass for its own error.
+            trace = recorded(self.device)
 
         def rerun(jitter: bool) -> Outputs:
             given = map_tensors(_jittered, sampled) if jitter else sampled

@@ -61,6 +61,7 @@ class Trace:
     outputs: dict[str, View] = field(default_factory=dict)
     native: dict[str, torch.Tensor] = field(default_factory=dict)  # the outputs in the working dtype
     opaque: set[str] = field(default_factory=set)  # steps that happened out of the recorder's sight
+    drew: bool = False  # random numbers from a device's own generator
 
     def uses(self, names: frozenset[str]) -> bool:
         return any(op_name(node.func).removesuffix("_") in names for node in self.nodes)
@@ -124,6 +125,7 @@ class _Recorder(Watcher):
             return result
         results = [self.view(tensor, known=True) for tensor in tensors_in(result)]
         if torch.Tag.nondeterministic_seeded in func.tags:
+            self.trace.drew |= kwargs.get("generator") is None
             self._record_draw(name, seen_args, tensors_in(result), results)
         elif results or func._schema.is_mutable:
             self._add(func, seen_args, seen_kwargs, results)
