@@ -219,3 +219,13 @@ def test_the_script_serves_triton_kernels_that_the_candidate_imports(gate, their
     (library / "candidate.py").write_text(importing)
     finding = saved(DOUBLE, library / "candidate.py", gate, shrink=0)
     assert "mend_interpreter()" in Path(finding.saved, "show.py").read_text() and script(finding.saved)[0] == 1
+
+
+@pytest.mark.parametrize("least", [1e-30, 1e-2], ids=["a small fault", "a gross one"])
+def test_the_script_excuses_an_early_flush_as_the_check_does(saved, script, least):
+    inputs = "torch.randn(rows, cols), torch.linspace(-100, 0, rows * cols).view(rows, cols)"
+    reference = task("(1e9 * x * 0.01) * g.exp()", inputs, args="x, g")
+    forward = "factor = 0.01 * g.exp()\nreturn 1e9 * x * factor.masked_fill(factor < {}, 0)"
+    wrong, mended = (candidate(forward.format(floor), args="x, g") for floor in (least, 1.2e-38))
+    finding = saved(reference, wrong, "CMP-01", shrink=0)
+    assert (script(finding.saved)[0], script(finding.saved, fixed=mended)[0]) == (1, 0)

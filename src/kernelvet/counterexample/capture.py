@@ -103,7 +103,7 @@ def _fault(lab: Lab, trial: Trial, symptom: Symptom, prepared: Prepared) -> Faul
 def expecting(lab: Lab, trial: Trial, fault: Fault, prepared: Prepared, output: str) -> Fault:
     """The fault, with an output's right values."""
     innocent = prepared.expectation.has_products and trial.execution.tf32_possible and fault.kind != "imprecise"
-    model = replace(lab.model, flush=1, tf32=lab.model.tf32 or innocent)
+    model = replace(lab.model, tf32=lab.model.tf32 or innocent)
     expected, allowed = tolerance(prepared, output, model)
     if (spread := prepared.expectation.spread.get(output)) is not None:
         allowed = allowed.masked_fill(prepared.expectation.unowed(output), math.inf)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from kernelvet.judge.reference import Prepared
-from kernelvet.oracle.compare import rivals, with_own_error
-from kernelvet.oracle.noise import Model
+from kernelvet.oracle.compare import GROSS, rivals, with_own_error
+from kernelvet.oracle.noise import EARLY_FLUSH, Model
 from kernelvet.oracle.threshold import THRESHOLD
 
 _RUNS = 32
@@ -19,7 +19,19 @@ _LARGE = 2**22  # elements in the reference's trace
 
 
 def tolerance(prepared: Prepared, name: str, model: Model) -> tuple[Tensor, Tensor]:
-    """The right values, and the error that each may have. It is infinite where any result will do."""
+    """The right values, and the error that each may have. It is infinite where any result will do.
+
+    Flushing is allowed for as the judge does: an early flush excuses no gross error.
+    """
+    expected, allowed = _tolerance(prepared, name, replace(model, flush=1))
+    if not expected.is_floating_point() or not (finite := expected[expected.isfinite()]).numel():
+        return expected, allowed
+    early = _tolerance(prepared, name, replace(model, flush=EARLY_FLUSH))[1]
+    typical = finite.norm().item() / math.sqrt(finite.numel())
+    return expected, torch.maximum(allowed, early.clamp(max=GROSS * typical))
+
+
+def _tolerance(prepared: Prepared, name: str, model: Model) -> tuple[Tensor, Tensor]:
     expectation = prepared.expectation
     runs = _RUNS if expectation.size < _LARGE else _RUNS_IF_LARGE
     band = expectation.band(model, runs)

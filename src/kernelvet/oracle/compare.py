@@ -23,7 +23,7 @@ _FIRST_RUNS = 2
 _MORE_RUNS = (4, 8, 16, 32)
 # After each of those, a ratio that further runs would not bring under the threshold.
 _HOPELESS = (30 * THRESHOLD, 4 * THRESHOLD, 1.5 * THRESHOLD, THRESHOLD)
-_GROSS = 0.05
+GROSS = 0.05  # of an output's typical element
 _FEWEST_BITS = 3  # that are right in a result that was only rounded
 
 
@@ -232,7 +232,7 @@ def _floats(
     mismatch = _mismatch("non-finite", name, got, rounded, misplaced, misplaced)
     if not mismatch and (mismatch := _mismatch("value", name, got, centre, ~right & finite, ratio)):
         typical = size / math.sqrt(max(1, int(judged.sum())))
-        gross = error.masked_fill(right | ~finite, 0.0).max().item() > _GROSS * typical
+        gross = error.masked_fill(right | ~finite, 0.0).max().item() > GROSS * typical
         mismatch = replace(mismatch, ratio=worst, allowed=THRESHOLD * noise[mismatch.index].item(), gross=gross)
     return Comparison(mismatch, worst, bits, swapped)
 
