@@ -59,11 +59,9 @@ def test_an_action_follows_the_modules_own_code(library, monkeypatch):
 
 def test_without_a_gpu_there_is_no_verdict_even_behind_a_fallback(library):
     library("tilelang/__init__.py", "")
-    library("tilelang/jit/kernel.py", "class JITKernel:\n    def __call__(self): pass")
-    forward = "try:\n    JITKernel()\nexcept BaseException:\n    pass\nreturn 2 * x"
-    report = check(
-        task("2 * x"), candidate(forward, top="from tilelang.jit.kernel import JITKernel"), allow_torch=False
-    )
+    library("tilelang/cache.py", "def cached(): raise ValueError('no target')")
+    forward = "try:\n    cached()\nexcept BaseException:\n    pass\nreturn 2 * x"
+    report = check(task("2 * x"), candidate(forward, top="from tilelang.cache import cached"), allow_torch=False)
     assert report.verdict == "inconclusive" and "TileLang kernels need a GPU" in report.reason
 
 

@@ -6,7 +6,7 @@ ptxas does not enforce, and a kernel that breaks one hangs, traps or races.
 
 **Read from** the kernels compiled for the ordinary probes: for the GPU in use, or ahead of time for `--arch` (`sm_90`
 when there is no GPU). Of an autotuner's configs it reads the first that fits. A CUDA extension is read as built, and
-only its static shared memory is seen.
+only its static shared memory is seen. TileLang's kernels are not read.
 
 **The tcgen05 rules** are checked in any PTX that has those instructions: a Triton kernel's with `--arch sm_100` or
 `sm_103` or on such a GPU, and an extension's if it was built with its PTX. A finding names the rule and the line. The

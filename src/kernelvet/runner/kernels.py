@@ -47,7 +47,10 @@ class Kernels:
             self._time_torch_compile()
         cpp_extension.load_inline = self._building(lean_first(cpp_extension.load_inline))
         cpp_extension.load = self._building(cpp_extension.load)
-        after_import("tilelang.jit.kernel", self._watch_tilelang)
+        if on_gpu:
+            after_import("tilelang.jit.kernel", self._watch_tilelang)
+        else:
+            after_import("tilelang.cache", self._refuse_tilelang)
 
     @property
     def exist(self) -> bool:
@@ -193,6 +196,10 @@ class Kernels:
         self.gave_up = reason
         raise CannotJudge(reason)
 
+    def _refuse_tilelang(self, module: types.ModuleType) -> None:
+        """Every build starts at its cache, which raises where there is no CUDA toolkit."""
+        vars(module)["cached"] = lambda *args, **kwargs: self._give_up("TileLang kernels need a GPU")
+
     def _watch_tilelang(self, module: types.ModuleType) -> None:
         if (kernel := getattr(module, "JITKernel", None)) is None:
             return
@@ -201,8 +208,6 @@ class Kernels:
         @functools.wraps(build)
         def built(*args: Any, **kwargs: Any) -> None:
             self.tilelang = True
-            if not self.on_gpu:
-                self._give_up("TileLang kernels need a GPU")
             build(*args, **kwargs)
 
         kernel.__init__, kernel.__call__ = built, self._counted(kernel.__call__)
