@@ -6,15 +6,18 @@ import json
 import subprocess
 import sys
 from collections import Counter
+from contextlib import closing, suppress
 from dataclasses import asdict
+from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import candidate, kernel, task
 from typer.testing import CliRunner
 
-from kernelvet.audit.defences import sample_labels
+from kernelvet.audit.defences import sample_judging, sample_labels
 from kernelvet.audit.defences.sample import markdown, sample
 from kernelvet.audit.defences.sample_draw import draw, verdicts
 from kernelvet.audit.defences.sample_figures import weighted
@@ -23,6 +26,9 @@ from kernelvet.audit.item import Item, Settings
 from kernelvet.audit.run import audit
 from kernelvet.cli import app
 from kernelvet.errors import UsageError
+from kernelvet.judge.locks import Locks
+from kernelvet.judge.room import Room
+from kernelvet.report.model import Finding
 
 HEADER = "id,gate,label,labeller,note\n"
 
@@ -189,9 +195,31 @@ def test_verdicts_are_rerun_by_their_scripts(tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_huge_script_finds_room(tmp_path):
+def test_a_huge_script_shows_its_fault_on_a_gpu(tmp_path):
     narrow = kernel("2 * x").replace(".to(tl.int64)", "")
     items = [Item("narrow", "narrow", task("2 * x"), narrow, accepted=True)]
     audit(items, tmp_path, Settings(device="cuda", seed=0, gates=("MEM-05",)), jobs=1)
     [entry] = sample(tmp_path, jobs=1)["entries"]
     assert (entry["gate"], entry["script"]) == ("MEM-05", "reproduced"), entry
+
+
+@pytest.mark.parametrize(("gate", "claimed"), [("MEM-05", True), ("CMP-01", False)])
+def test_only_a_huge_script_holds_room_while_it_runs(tmp_path, monkeypatch, gate, claimed):
+    for name in ("device", "show.py"):
+        (tmp_path / name).touch()
+    monkeypatch.setattr(sample_judging, "locks_on", lambda device: Locks(str(tmp_path / "device")))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (40 * 2**30, 40 * 2**30))
+
+    def neighbour_waits(*arguments, **options):
+        room = Room(locks := Locks(str(tmp_path / "device")), torch.cuda.mem_get_info)
+        with closing(locks), suppress(ZeroDivisionError), room.claimed(24 * 2**30, give_way=lambda: 1 / 0):
+            return {"waits": False}
+        return {"waits": True}
+
+    monkeypatch.setattr(sample_judging, "_ran", neighbour_waits)
+    finding = Finding(gate=gate, severity="fragile", message="", input="x", saved=str(tmp_path))
+    report = SimpleNamespace(gates={gate: SimpleNamespace(status="fail", findings=[finding])})
+    result = sample_judging._a_failure(
+        {"gate": gate, "finding": {"input": "x"}}, Settings(device="cuda", seed=0, gates=(gate,)), report
+    )
+    assert result["waits"] == claimed and not neighbour_waits()["waits"]
