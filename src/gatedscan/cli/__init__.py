@@ -1,11 +1,11 @@
 """The `gatedscan` command, with a file for each thing that it does."""
 
-from importlib import metadata
 from typing import Annotated
 
 import typer
 
 from gatedscan.cli import selftest, train
+from gatedscan.selftest.report import installed_version
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(selftest.selftest)
@@ -14,7 +14,7 @@ app.command()(train.train)
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"gatedscan {metadata.version('kernelvet')}")
+        print(f"gatedscan {installed_version()}")
         raise typer.Exit
 
 

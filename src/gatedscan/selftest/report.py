@@ -70,7 +70,7 @@ def _machine(device: str) -> dict[str, Any]:
         "torch": str(torch.__version__),
         "triton": triton.__version__,
         "python": platform.python_version(),
-        "gatedscan": _version(),
+        "gatedscan": installed_version(),
     }
 
 
@@ -82,7 +82,7 @@ def _driver() -> str:
         return "unknown"
 
 
-def _version() -> str:
+def installed_version() -> str:
     try:
         return importlib.metadata.version("kernelvet")  # the distribution that holds both packages
     except importlib.metadata.PackageNotFoundError:
