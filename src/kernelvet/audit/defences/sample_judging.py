@@ -79,11 +79,7 @@ def _a_failure(entry: Entry, settings: Settings, report: Report) -> dict[str, An
     result: dict[str, Any] = {"findings": [dataclasses.asdict(finding) | {"saved": None, "replay": None}], "output": ""}
     if not finding.saved or not Path(finding.saved, SCRIPT).exists():
         return result | {"script": "no script", "why": finding.smallest or "the candidate does not build"}
-    with (
-        _room_for_a_huge_script()
-        if (finding.gate, settings.device) == (_HUGE_GATE, "cuda")
-        else contextlib.nullcontext()
-    ):
+    with _room_for_the_script(finding.gate, settings.device):
         result |= _ran(Path(finding.saved), settings, expected=1)
     if finding.input != entry["finding"]["input"]:
         result["why"] = "; ".join(filter(None, [result["why"], "the gate failed on another input than in the audit"]))
@@ -91,9 +87,12 @@ def _a_failure(entry: Entry, settings: Settings, report: Report) -> dict[str, An
 
 
 @contextlib.contextmanager
-def _room_for_a_huge_script() -> Iterator[None]:
-    """If there is none, the script still runs, and is run again alone should it lack memory."""
-    with contextlib.closing(locks_on("cuda")) as locks:
+def _room_for_the_script(gate: str, device: str) -> Iterator[None]:
+    """Only a huge one claims any. If there is none it still runs, and is run again alone should it lack memory."""
+    if (gate, device) != (_HUGE_GATE, "cuda"):
+        yield
+        return
+    with contextlib.closing(locks_on(device)) as locks:
         needed = largest_huge_probe(torch.cuda.mem_get_info()[1])
         with Room(locks, torch.cuda.mem_get_info).claimed(needed, give_way=lambda: None):
             yield
