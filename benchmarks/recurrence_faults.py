@@ -114,7 +114,7 @@ def results(name: str) -> Iterator[tuple[str, str, str]]:
             shows, words = case(lambda **given: theirs(**given, **options)[0], inputs)
             yield "FAULT" if shows else "right", case.__name__, words
         except Exception as error:
-            yield "raises", case.__name__, str(error).splitlines()[0][:160]
+            yield "raises", case.__name__, (str(error) or repr(error)).splitlines()[0][:160]
 
 
 def main() -> None:
