@@ -219,10 +219,10 @@ def test_a_machine_that_starts_no_worker_charges_no_kernel(tmp_path):
 @pytest.mark.parametrize(
     ("cores", "memory", "gpus", "jobs", "placed"),
     [
-        (16, 128, {"0": 78}, None, "0" * 20),
+        (16, 128, {"0": 78}, None, "0" * 24),
         (16, 10, {"0": 78}, None, "000"),
         (16, 128, {"3": 9, "5": 4, "6": 1}, None, "353533"),
-        (4, 128, {"0": 80, "1": 80}, None, "01010"),
+        (4, 128, {"0": 80, "1": 80}, None, "010101"),
         (4, 1, {"0": 1}, None, "0"),
         (1, 1, {"0": 2, "1": 2}, 4, "0101"),
     ],
@@ -231,7 +231,7 @@ def test_workers_are_bounded_by_cores_and_memory(cores, memory, gpus, jobs, plac
     assert "".join(machine.share(cores, memory * GIB, {k: v * GIB for k, v in gpus.items()}, jobs, ())) == placed
 
 
-@pytest.mark.parametrize(("free", "workers"), [(139, 20), (78, 20), (47, 7), (39, 3), (23, 3), (15, 2), (4, 2)])
+@pytest.mark.parametrize(("free", "workers"), [(139, 24), (78, 23), (47, 7), (39, 3), (23, 3), (15, 2), (4, 2)])
 def test_workers_leave_room_for_the_largest_probe_that_the_gpu_can_hold(free, workers):
     assert len(machine.share(16, 128 * GIB, {"0": free * GIB}, None, ("MEM-05",))) == workers
     assert len(machine.share(16, 128 * GIB, {"0": free * GIB}, 20, ("MEM-05",))) == 20

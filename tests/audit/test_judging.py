@@ -117,6 +117,37 @@ def test_only_a_probe_that_neighbours_kept_out_has_the_kernel_judged_again(row, 
         judging.watch_for_crowding(row, on_gpu, False)
 
 
+HANG = "hangs: no result within 60 s"
+
+
+def hang_in_a_gate(row):
+    row["gates"]["EXC-01"]["findings"][0]["message"] = HANG
+
+
+def hang_in_another_test(row):
+    row["judgements"]["paper"] = {"status": "fail", "reason": f"fails CMP-01 ({HANG})"}
+
+
+def slow_huge_probe(row):
+    row["gates"]["MEM-05"]["not_tried"] = [f"x: {HANG}"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "again"), [(hang_in_a_gate, True), (hang_in_another_test, True), (slow_huge_probe, False)]
+)
+def test_a_hang_on_a_shared_gpu_counts_only_if_it_recurs_alone(row, stored, monkeypatch, edit, again):
+    edit(row)
+    monkeypatch.setattr("torch.cuda.synchronize", lambda: None)
+    monkeypatch.setattr(judging._Bench, "row", lambda bench, earlier: row)
+    on_gpu = replace(SETTINGS, device="cuda")
+    for earlier in (None, stored):
+        with pytest.raises(judging.Crowded) if again else nullcontext():
+            judging.judge(HIDES_NAN, on_gpu, earlier)
+    assert judging.judge(HIDES_NAN, on_gpu, alone=True) is row
+    assert judging.judge(HIDES_NAN, on_gpu, earlier=row) is row
+    assert judging.judge(HIDES_NAN, SETTINGS) is row
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(("when", "status"), [("len(x) > 4096", "skipped"), ("True", "fail")], ids=["slow", "hangs"])
 def test_on_a_cpu_only_a_kernel_that_hung_in_our_check_fails_other_tests_for_time(when, status, monkeypatch):

@@ -43,10 +43,11 @@ def test_a_task_that_cannot_be_traced_is_other(monkeypatch):
         (kernel("2 * x"), "triton"),
         ("from triton import jit\n@jit\ndef double(): ...", "triton"),
         (kernel("2 * x", top="from torch.utils.cpp_extension import load_inline"), "cuda"),
-        (candidate("2 * x", top="import triton"), "pytorch"),
+        ("import tilelang.language as T\n@T.prim_func\ndef double(): ...", "tilelang"),
+        (candidate("2 * x", top="import triton, tilelang"), "pytorch"),
         (candidate("2 * x", top="@torch.jit.script\ndef same(x): return x"), "pytorch"),
     ],
-    ids=["triton.jit", "jit", "both", "unused import", "torch.jit"],
+    ids=["triton.jit", "jit", "both", "tilelang", "unused import", "torch.jit"],
 )
 def test_the_language(code, label):
     assert kinds.language(code) == label

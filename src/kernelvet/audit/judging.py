@@ -41,7 +41,7 @@ _SHORT_OF_MEMORY = re.compile(rf"(device|oracle|judge) ran out of memory|{CROWDE
 
 
 class Crowded(Exception):
-    """Device memory ran out while other kernels were being judged. Judge this one again, alone."""
+    """Device memory or time ran out while other kernels were being judged. Judge this one again, alone."""
 
 
 def prepare_worker(memory: int) -> None:
@@ -83,7 +83,16 @@ def judge(item: Item, settings: Settings, earlier: Row | None = None, alone: boo
             row = _Bench(item, settings).row(earlier)
     except KernelvetError as error:
         row = error_row(item, str(error))
+    if settings.device == "cuda" and not alone and _hangs(row) - _hangs(earlier or {}):
+        raise Crowded  # A slow kernel gets only its share of the GPU's time.
     return watch_for_crowding(row, settings, alone)
+
+
+def _hangs(row: Row) -> set[tuple[str, str]]:
+    """The gates and the other judgements that failed the kernel for giving no result in time, with their words."""
+    said = [(name, found["message"]) for name, gate in row.get("gates", {}).items() for found in gate["findings"]]
+    said += [(name, other["reason"]) for name, other in row.get("judgements", {}).items() if other["status"] == "fail"]
+    return {(name, words) for name, words in said if f"{endings.HANGS}: " in (words or "")}
 
 
 def watch_for_crowding(row: Row, settings: Settings, alone: bool) -> Row:
@@ -123,8 +132,7 @@ class _Bench:
 
     def row(self, earlier: Row | None) -> Row:
         self.judgements = dict(earlier["judgements"] if earlier else {})
-        findings = [finding for gate in earlier["gates"].values() for finding in gate["findings"]] if earlier else []
-        self.hung_earlier = any(finding["message"].startswith(endings.HANGS) for finding in findings)
+        self.hung_earlier = any(name in GATES for name, _ in _hangs(earlier or {}))
         with Runners(self.task, self.candidate, self.options) as runners:
             row = self._amended(earlier, runners) if earlier else None
             row = row or self._whole(runners)

@@ -37,4 +37,6 @@ def operation(reference: Reference) -> str:
 def language(code: str) -> str:
     if re.search(r"\b(load_inline|cpp_extension)\b", code):
         return "cuda"
+    if re.search(r"^\s*(import|from)\s+tilelang\b", code, re.MULTILINE) and "prim_func" in code:
+        return "tilelang"
     return "triton" if re.search(r"\btriton\.jit\b|@jit\b", code) else "pytorch"

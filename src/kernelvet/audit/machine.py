@@ -61,7 +61,7 @@ def share(cores: int, memory: int, gpus: dict[str, int], jobs: int | None, gates
     """The GPU of each worker, or "" where there are none. `jobs` overrides every bound."""
     if "MEM-05" in gates:  # Workers that left it no room would each have their kernels judged again, alone.
         gpus = {name: free - room_for_huge_probes(free) for name, free in gpus.items()}
-    spare = cores // 4 if gpus else 0  # A worker waits for its GPU about a fifth of the time.
+    spare = cores // 2 if gpus else 0  # A worker waits for its GPU about a third of the time.
     count = jobs or max(1, min(cores + spare, memory // HOST_BYTES))
     if not gpus:
         return [""] * count

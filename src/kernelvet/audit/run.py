@@ -111,7 +111,7 @@ def audit(
         summary.remarks += filter(None, [books.wholesale.warning])
         if dispatcher.crowded:
             summary.remarks.append(
-                f"GPU memory ran short for {dispatcher.crowded:,} of the kernels, which have no row yet; "
+                f"The GPU's memory or time ran short for {dispatcher.crowded:,} of the kernels, which have no row yet; "
                 "fewer --jobs would leave them more"
             )
     summary.seconds = time.monotonic() - began

@@ -43,7 +43,7 @@ class Inputs:
         plain = self._draw(Call(small), lambda draw, tensor: draws.append((draw, tensor.clone())))
         floats = [tensor for tensor in tensors_in(plain) if tensor.is_floating_point()]
         self.dtype = _working_dtype(floats)
-        self.finite = all(bool(tensor.float().isfinite().all()) for tensor in floats)
+        self.finite = all(map(_finite, floats))
         self.sources = [source for draw, drawn in draws if (source := self._study(small, plain, draw, drawn))]
         other = self._draw(Call(small, sample=1), lambda draw, tensor: None)
         redrawn = self._draw(Call(small), _redraw)
@@ -149,7 +149,7 @@ class Inputs:
                 inputs[position] = map_tensors(functools.partial(_within, ends[0], ends[1]), argument)
         if self.finite and (pattern.finite if pattern else probe.dtype is not None):
             floats = [tensor for tensor in tensors_in(inputs) if tensor.is_floating_point()]
-            if not all(bool(tensor.float().isfinite().all()) for tensor in floats):
+            if not all(map(_finite, floats)):
                 raise ValueError("these values are out of the input's range")
         return probe.layout.applied(inputs, probe.laid) if probe.layout and probe.layout.repeats else list(inputs)
 
@@ -160,6 +160,12 @@ def _working_dtype(floats: list[torch.Tensor]) -> torch.dtype:
         return torch.float32
     first, largest = floats[0].dtype, max(floats, key=torch.Tensor.numel).dtype
     return first if first in HALVES and largest.itemsize > 2 else largest
+
+
+def _finite(tensor: torch.Tensor) -> bool:
+    """In float32. A finite sum settles it in one pass."""
+    values = tensor.float()
+    return bool(values.sum().isfinite() or values.isfinite().all())
 
 
 def _within(low: float, high: float, tensor: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,12 @@ import sys
 from pathlib import Path
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-_HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}  # for PyTorch's large host tensors, which are otherwise slow to touch
+# Fresh memory is slow to touch, so PyTorch and the compilers take it in huge pages, and keep what they free.
+_MALLOC = {"hugetlb": 1, "top_pad": 2**23, "mmap_threshold": 2**25, "trim_threshold": 2**27}
+_FEW_FAULTS = {
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()),
+}
 _ALLOWED = re.compile(
     r"PATH|HOME|USER|LOGNAME|LANG|TZ|VIRTUAL_ENV|CONDA_PREFIX|CONDA_BUILD_SYSROOT|GLIBC_TUNABLES|MAX_JOBS|THP_\w+"
     r"|CC|CXX|CPP|AR|AS|LD|(C|CXX|CPP|LD)FLAGS|CPATH|(C_INCLUDE|CPLUS_INCLUDE|LIBRARY|COMPILER)_PATH|GCC_EXEC_PREFIX"
@@ -37,7 +42,7 @@ def whole() -> dict[str, str]:
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     # ninja, which builds extensions, is installed beside the interpreter.
     path = os.pathsep.join([environment.get("PATH", os.defpath), str(Path(sys.executable).parent)])
-    return {**_HUGE_PAGES, **environment, **_ONE_THREAD, "PATH": path}
+    return {**_FEW_FAULTS, **environment, **_ONE_THREAD, "PATH": path}
 
 
 def allowed() -> dict[str, str]:
