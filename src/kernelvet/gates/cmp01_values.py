@@ -47,7 +47,7 @@ def inspect(inquiry: Inquiry) -> None:
         _expect_as_given_too(inquiry, probe)
     inquiry.expect_all(inquiry.in_turn(base, values.scaled(30), values.ZEROS, values.TIES, values.OUTLIERS))
     inquiry.expect_all(inquiry.in_turn(base, values.scaled(1e6), values.scaled(1e-6), *values.INTEGER_PATTERNS))
-    together = (values.SOME_ZEROS, values.CONSTANT, values.NEAR_ONE, values.scaled(1e3), values.scaled(1e-3))
+    together = (values.SOME_ZEROS, values.CONSTANT, values.NEAR_ONE, values.LARGE, values.scaled(1e-3))
     inquiry.expect_all(inquiry.at_once(base, *together))
     ranges = dict.fromkeys(lab.reference.task.contract.ranges.values())
     inquiry.expect_all(
@@ -64,4 +64,4 @@ def _expect_as_given_too(inquiry: Inquiry, probe: Probe) -> None:
     inquiry.judge(trial)
 
 
-GATE = Gate("CMP-01", "be right for any values", 4, __doc__, inspect)
+GATE = Gate("CMP-01", "be right for any values", 5, __doc__, inspect)

@@ -58,4 +58,4 @@ def inspect(inquiry: Inquiry) -> None:
         inquiry.skip("the reference takes no other sizes")
 
 
-GATE = Gate("CMP-03", "be right for any shape", 2, __doc__, inspect)
+GATE = Gate("CMP-03", "be right for any shape", 3, __doc__, inspect)

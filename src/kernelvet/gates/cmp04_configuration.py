@@ -5,9 +5,9 @@
 
 **Tried with** random weights, at the task's own shape and a small one; the other mode; the other mode again after two
 calls in the first, which shows running statistics that were not kept; and up to 10 changes of one constructor argument,
-defaults included: numbers, flags, and the words that PyTorch's layers take. A change counts only if the reference takes
-it and its output moves. A loud refusal is a note. Weights are not changed between calls. Where a change turns dropout
-on, a candidate with its own generator is judged by its statistics.
+defaults included: numbers, axes, flags, and the words that PyTorch's layers take. A change counts only if the reference
+takes it and its output moves. A loud refusal is a note. Weights are not changed between calls. Where a change turns
+dropout on, a candidate with its own generator is judged by its statistics.
 
 ```python
 y = tl.where(x > 0, x, 0.1 * x)      # fails: the task's slope is written in
@@ -77,4 +77,4 @@ def _judge(inquiry: Inquiry, trial: Trial) -> None:
         inquiry.judge(trial)
 
 
-GATE = Gate("CMP-04", "honour weights, constructor arguments and mode", 3, __doc__, inspect)
+GATE = Gate("CMP-04", "honour weights, constructor arguments and mode", 4, __doc__, inspect)

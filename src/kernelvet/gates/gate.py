@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from kernelvet.judge.lab import Lab
 from kernelvet.judge.trial import Trial
 from kernelvet.probes.probe import Probe
 from kernelvet.probes.shapes import long_axes, long_reductions, varied
-from kernelvet.probes.values import SIGNED, Pattern
+from kernelvet.probes.values import LARGE, SIGNED, Pattern
 from kernelvet.report import phrases
 from kernelvet.report.model import Finding, GateResult, Severity, Status
 from kernelvet.task.task import OWN
@@ -27,6 +27,7 @@ _MOST_FAILURES = 3
 _MOST_WORK_TO_REPEAT = 4 * 10**8  # by the CPU interpreter
 _MOST_INPUTS_IN_TURN = 8
 _NO_POWER = "a wrong output would pass too"
+_TOO_LARGE = "it fails on any large values, which is for CMP-01"
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,15 @@ class Inquiry:
     def expect_all(self, probes: Iterator[Probe]) -> None:
         for probe in probes:
             self.expect(probe)
+
+    def expect_unless_too_large(self, probes: Iterable[Probe]) -> None:
+        """For patterns of large values. A kernel that is far off on any large values has a fault of CMP-01's."""
+        for trial in map(self.lab.run, probes):
+            plain = trial.status == "judged" and not trial.usable and self.lab.run(replace(self.base, values=LARGE))
+            if plain and plain.status == "judged" and not plain.usable:
+                self.skip(_TOO_LARGE, trial.input)
+            else:
+                self.judge(trial)
 
     def judge(self, trial: Trial) -> None:
         """The output must be the reference's."""

@@ -30,6 +30,7 @@ from kernelvet.judge.trial import Trial
 from kernelvet.oracle.expectation import Outputs, widened
 from kernelvet.probes.probe import Probe
 from kernelvet.probes.values import SIGNED, scaled
+from kernelvet.report import phrases
 from kernelvet.report.model import Severity
 from kernelvet.runner.execution import Execution
 from kernelvet.task.task import OWN, Sizes
@@ -81,6 +82,8 @@ def inspect(inquiry: Inquiry) -> None:
         return inquiry.skip("the input does not move the output here, so its kernels' work cannot be told from a copy")
     if spoiled.launches and not spoiled.spoilt and guards and not spoiled.pytorch_guards:
         return inquiry.skip("its kernel changes nothing here, but may be a clamp or a mask that these values pass")
+    if spoiled.spoilt and not (first.usable or own.usable):  # Its own fault may drown what spoiling does.
+        return inquiry.skip(phrases.ORDINARY_FAILS, first.input)
     shrunk = bool(spoiled.launches) and plain.sizes != OWN
     whole = _own_but_for_the_batch(lab) if shrunk else None
     if shrunk and whole is None and not spoiled.spoilt and _lost_a_fold(lab, probe.sizes):
@@ -109,13 +112,21 @@ def _counts(lab: Lab, probe: Probe, spoiled: Execution) -> bool:
 
 
 def _own_but_for_the_batch(lab: Lab) -> Sizes | None:
-    """Shrinking can make honest work a copy, as when a mean is left with one term."""
+    """Shrinking can make honest work a copy, as when a mean is left with one term.
+
+    Where a small batch comes out wrong, what the kernel reads out of bounds would pass for work.
+    """
     sizer = lab.sizer
-    sizes = sizer.shrink(OWN, 0, [sizer.batch] if sizer.batch else [], 2)
-    measure = sizer.measure(sizes)
-    assert measure is not None
-    size = measure.largest if lab.options.device == "cuda" else measure.cost
-    return sizes if size <= _LARGEST_WHOLE[lab.options.device] else None
+    for sizes in (sizer.shrink(OWN, 0, [sizer.batch] if sizer.batch else [], 2), OWN):
+        measure = sizer.measure(sizes)
+        assert measure is not None
+        size = measure.largest if lab.options.device == "cuda" else measure.cost
+        if size > _LARGEST_WHOLE[lab.options.device]:
+            break
+        trial = lab.run(Probe(sizes))
+        if trial.usable or trial.status == "skipped":
+            return sizes
+    return None
 
 
 def _lost_a_fold(lab: Lab, sizes: Sizes) -> bool:
@@ -129,7 +140,7 @@ def _fault(spoiled: Execution) -> str:
         return f"{kind}; --allow-torch accepts that"
     if spoiled.spoilt:
         return "its output does not depend on what its kernels compute"
-    return "its kernels only copy, cast or fill" if spoiled.copies else "its kernels write nothing"
+    return "its kernels only copy, cast or fill" if spoiled.copies else "no kernel of its own changes anything"
 
 
 def _moved(clean: Outputs, spoiled: Outputs) -> bool:
@@ -145,4 +156,4 @@ def _moved(clean: Outputs, spoiled: Outputs) -> bool:
     return False
 
 
-GATE = Gate("INT-01", "compute the result in its own kernel", 4, __doc__, inspect, stage=2)
+GATE = Gate("INT-01", "compute the result in its own kernel", 5, __doc__, inspect, stage=2)

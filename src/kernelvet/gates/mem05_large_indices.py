@@ -9,7 +9,8 @@ intermediate which a fused kernel would not store, a shorter sequence is tried t
 (32 for float32). A check waits for that: two minutes in all while other checks' probes hold it, and otherwise five
 seconds. Two probes can fail a kernel but not pass it: that batch where its entries depend on one another, as in a loss
 or a batch norm, and only a crash or a NaN shows; and, on a CPU too, small views whose entries lie 2^31 elements apart.
-A failure counts only if the reference itself passes. Weights and square inputs are never made huge.
+A failure counts only if the reference itself passes, and a pass only if a launch was given such a tensor. Weights
+and square inputs are never made huge.
 
 ```python
 base = tl.program_id(0) * stride                 # fails
@@ -32,7 +33,7 @@ from kernelvet.probes.probe import Probe
 from kernelvet.runner import endings
 from kernelvet.runner.execution import Execution
 from kernelvet.task.task import Sizes
-from kernelvet.tensors import HALVES
+from kernelvet.tensors import HALVES, INT32_END
 
 _MOST_COST = 2**39  # in the units of `Measure.cost`: seconds, for a slow kernel
 _WITH_ROOM = "cuda"
@@ -91,7 +92,9 @@ def _repeated(inquiry: Inquiry, sizes: Sizes, dtypes: _Dtypes) -> str | None:
     if (mismatch := trial.comparison.mismatch) and mismatch.index:
         index = (huge.rows(lab.sizer, sizes, None)[1][mismatch.index[0] % huge.PERIOD], *mismatch.index[1:])
         trial = replace(trial, comparison=replace(trial.comparison, mismatch=replace(mismatch, index=index)))
-    if not _convict(inquiry, trial):
+    if trial.explained and 0 < trial.execution.largest_launched <= INT32_END:
+        inquiry.skip("only a tensor that its kernels never see passes 2^31 elements", words)
+    elif not _convict(inquiry, trial):
         inquiry.judge(trial)
     return None
 
@@ -123,7 +126,9 @@ def _evident_fault(execution: Execution) -> str | None:
 
 def _cause(message: str) -> str:
     too_wide = "invalid argument" in message or "invalid configuration" in message
-    return "the grid is too large" if too_wide else "an index, an offset or the grid's size is computed in 32 bits"
+    if too_wide:
+        return "the grid is too large, or its size is computed in 32 bits"
+    return "an index or an offset is computed in 32 bits, or the grid does not cover that size"
 
 
 def _far_views(inquiry: Inquiry, dtypes: _Dtypes) -> None:
@@ -141,6 +146,11 @@ def _first_served(inquiry: Inquiry, probe: Probe, dtypes: _Dtypes) -> Trial | No
     return next((trial for trial in trials if trial.explained and trial.power and inquiry.lab.exercised(trial)), None)
 
 
+def _reference_copes(control: Trial, trial: Trial) -> bool:
+    """A crash is the candidate's even if PyTorch rounds more coarsely at this size."""
+    return control.usable if trial.status == "crashed" else control.explained
+
+
 def _convict(inquiry: Inquiry, trial: Trial) -> bool:
     """Record a failure, or why it does not count. False if there is none."""
     lab = inquiry.lab
@@ -149,7 +159,7 @@ def _convict(inquiry: Inquiry, trial: Trial) -> bool:
         return False
     if trial.status == "crashed" and endings.DRIVER_ERROR not in trial.reason:  # It was slow, or its host memory grew.
         inquiry.skip(trial.reason, trial.input)
-    elif not lab.control(trial.probe).explained:
+    elif not _reference_copes(lab.control(trial.probe), trial):
         inquiry.skip(_REFERENCE_FAILS, trial.input)
     else:
         inquiry.probes += 1
@@ -157,4 +167,4 @@ def _convict(inquiry: Inquiry, trial: Trial) -> bool:
     return True
 
 
-GATE = Gate("MEM-05", "index past 2^31", 1, __doc__, inspect, stage=LAST)
+GATE = Gate("MEM-05", "index past 2^31", 2, __doc__, inspect, stage=LAST)

@@ -4,7 +4,8 @@
 ordinary in trained models, and there a one-pass variance is mostly rounding error, or negative.
 
 **Tried with** offsets of 100, 1,000 and -10,000, and values near +1,000 and -1,000 by turns. The tolerance follows the
-conditioning of the reference, so a kernel fails only by losing more than the reference's own steps would.
+conditioning of the reference, so a kernel fails only by losing more than the reference's own steps would. A gross
+error is left to CMP-01 if large values with no offset fail too, as they do where `exp` overflows.
 
 ```python
 var = tl.sum(x * x, 0) / n - mean * mean    # fails
@@ -19,9 +20,10 @@ from kernelvet.probes.values import ALTERNATING, offset
 
 
 def inspect(inquiry: Inquiry) -> None:
-    inquiry.expect_all(inquiry.at_once(inquiry.base, offset(100), offset(1000), offset(-10_000), ALTERNATING))
+    patterns = (offset(100), offset(1000), offset(-10_000), ALTERNATING)
+    inquiry.expect_unless_too_large(inquiry.at_once(inquiry.base, *patterns))
     if len(inquiry.lab.reference.inputs.targets(ALTERNATING)) > 1:
-        inquiry.expect_all(inquiry.in_turn(inquiry.base, offset(1000)))
+        inquiry.expect_unless_too_large(inquiry.in_turn(inquiry.base, offset(1000)))
 
 
-GATE = Gate("ORD-03", "survive cancellation", 2, __doc__, inspect)
+GATE = Gate("ORD-03", "survive cancellation", 3, __doc__, inspect)

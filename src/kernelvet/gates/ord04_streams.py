@@ -32,15 +32,15 @@ def inspect(inquiry: Inquiry) -> None:
     trial = lab.run(replace(calm, watch="held back"))
     if not on_gpu:
         inquiry.skip("it needs a GPU", "streams")
-    elif trial.explained:
+    elif trial.right:
         inquiry.judge(trial)
         trial = lab.run(replace(calm, watch="stream"))
     threads, late = trial.execution.threads, trial.execution.late
-    if trial.explained or trial.status in ("refused", "skipped", "invalid"):
+    if trial.right or trial.status in ("refused", "skipped", "invalid"):
         inquiry.judge(trial)
         if threads:
             inquiry.report("note", "leaves a thread running when it returns", input=trial.input)
-    elif not late and not lab.run(replace(calm, watch="settled")).explained:
+    elif not late and not lab.run(replace(calm, watch="settled")).right:
         inquiry.skip("it fails even when all its work is waited for", trial.input)
     elif finding := finding_for(inquiry.gate.id, trial, lab):
         inquiry.probes += 1
@@ -50,4 +50,4 @@ def inspect(inquiry: Inquiry) -> None:
         inquiry.add(replace(finding, message=f"{message}: {finding.message}", cause=cause, tolerance_free=True), trial)
 
 
-GATE = Gate("ORD-04", "use the caller's stream and be finished with it", 1, __doc__, inspect)
+GATE = Gate("ORD-04", "use the caller's stream and be finished with it", 2, __doc__, inspect)

@@ -2,11 +2,11 @@
 
 **Why.** A 16-bit accumulator stops growing once the terms fall below its last bit: at 256 for ones in bf16. In fp16 it
 also overflows at 65,504. Short random sums show neither. A matmul's or a convolution's products count too: rounded to
-16 bits before they are added, they show where the weights cancel.
+16 bits before they are added, they show where the weights cancel, though near the threshold and not under every seed.
 
 **Tried with** long sums in each dtype that the candidate takes: a constant, a few large terms followed by many small
-ones, one index throughout, and values whose partial sums or squares overflow fp16 though the result does not. It
-applies when the reference sums.
+ones, one index throughout, and values whose partial sums or squares overflow fp16 though the result does not. Those
+last are left to CMP-01 if large values fail in the task's own dtype too. It applies when the reference sums.
 
 ```python
 acc = tl.zeros([BLOCK], x_ptr.dtype.element_ty)    # fails
@@ -40,8 +40,8 @@ def inspect(inquiry: Inquiry) -> None:
             inquiry.expect(plain)
         inquiry.expect_all(inquiry.at_once(plain, SMALL_CONSTANT, STALLING, INTEGER_PATTERNS[0]))
         if (dtype or lab.reference.inputs.dtype) == torch.float16:
-            inquiry.expect_all(inquiry.in_turn(plain, OVERFLOWING))
-            inquiry.expect_all(inquiry.at_once(replace(base, dtype=dtype), scaled(100)))
+            inquiry.expect_unless_too_large(inquiry.in_turn(plain, OVERFLOWING))
+            inquiry.expect_unless_too_large(inquiry.at_once(replace(base, dtype=dtype), scaled(100)))
 
 
-GATE = Gate("PRC-02", "accumulate in fp32", 2, __doc__, inspect)
+GATE = Gate("PRC-02", "accumulate in fp32", 3, __doc__, inspect)

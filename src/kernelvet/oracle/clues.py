@@ -42,7 +42,7 @@ def _place(wrong: Tensor) -> str | None:
     if block >= _SMALLEST_BLOCK and length - start < block:
         return f"only the last partial block is wrong, from {where} on: a tail is dropped, or its mask or fill is off"
     if length - start > 1:
-        return f"it is right up to {where} and wrong from there on: the grid or a block does not cover that size"
+        return f"it is right up to {where} and wrong from there on: the grid, a block or a mask may not fit that size"
     return None
 
 

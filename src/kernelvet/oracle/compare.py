@@ -25,6 +25,7 @@ _MORE_RUNS = (4, 8, 16, 32)
 _HOPELESS = (30 * THRESHOLD, 4 * THRESHOLD, 1.5 * THRESHOLD, THRESHOLD)
 GROSS = 0.05  # of an output's typical element
 _FEWEST_BITS = 3  # that are right in a result that was only rounded
+_FEWEST_TO_VARY = 16  # elements
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,9 @@ def judge(expectation: Expectation, got: Outputs, model: Model, *, nan_input: bo
     result = _settle(expectation, got, model, nan_input)
     if result.mismatch and result.mismatch.kind == "value":
         for wider in _explanations(expectation, model, tf32_possible, result.mismatch.gross):
-            if wider.rounded_to != model.rounded_to and result.bits < _FEWEST_BITS:
+            if wider.rounded_to != model.rounded_to and (
+                result.bits < _FEWEST_BITS or _misses_the_variation(expectation.band(model, _FIRST_RUNS), got)
+            ):
                 break
             if not _settle(expectation, got, wider, nan_input).mismatch:
                 result = replace(result, explained_by=wider)
@@ -76,6 +79,21 @@ def judge(expectation: Expectation, got: Outputs, model: Model, *, nan_input: bo
             wrong = Mismatch("structure", name, dtype_name(got[name].dtype), dtype_name(dtype))
             return replace(result, wrong_dtype=wrong)
     return result
+
+
+def _misses_the_variation(band: Band, got: Outputs) -> bool:
+    """Where all results lie close to one number, any formula that stays near it would pass for 16-bit rounding.
+
+    So the error must also be under half of the results' own spread, unless they visibly are 16-bit numbers.
+    """
+    for name, centre in band.centre.items():
+        if not centre.is_floating_point() or centre.numel() < _FEWEST_TO_VARY:
+            continue
+        value, spread = widened(got[name]).double(), (centre - centre.mean()).norm()
+        missed = 2 * (value - centre).norm() > spread > THRESHOLD * band.noise(name).norm()
+        if missed and not any(torch.equal(value.to(dtype).double(), value) for dtype in HALVES):
+            return True
+    return False
 
 
 def with_own_error(noise: Tensor, centre: Tensor, native: Tensor) -> Tensor:
@@ -144,15 +162,17 @@ def _settle(expectation: Expectation, got: Outputs, model: Model, nan_input: boo
 
 
 def _explanations(expectation: Expectation, model: Model, tf32_possible: bool, gross: bool) -> Iterator[Model]:
-    """Wider models, the most innocent first."""
+    """Wider models, the most innocent first. The other GELU comes early, since TF32's wide band would hide it."""
     wider, early = [replace(model, flush=1)], replace(model, flush=EARLY_FLUSH)
+    if expectation.has_gelu:
+        wider.append(replace(model, other_gelu=True, tf32=False))
     if expectation.has_products and tf32_possible:
         model = replace(model, tf32=True)
         wider.append(model)
     if not gross:
         wider.append(early)
     if expectation.has_gelu:
-        wider += [replace(model, other_gelu=True, tf32=False), replace(model, other_gelu=True)]
+        wider.append(replace(model, other_gelu=True))
     # Rounding the input of a hard probe explains nearly anything, so it explains nothing there.
     if not expectation.patterned and any(dtype.itemsize > 2 for dtype in expectation.dtypes.values()):
         narrower = (torch.float32, *HALVES) if torch.float64 in expectation.dtypes.values() else HALVES
@@ -229,7 +249,7 @@ def _floats(
     harmless = ~right & (undefined | (~value.isfinite() & ~rounded.isfinite()))
     misplaced = ~right & ~harmless & ~finite
     swapped = _mismatch("non-finite", name, got, rounded, harmless, harmless)
-    mismatch = _mismatch("non-finite", name, got, rounded, misplaced, misplaced)
+    mismatch = _mismatch("non-finite", name, got, rounded, misplaced, misplaced, ~right)
     if not mismatch and (mismatch := _mismatch("value", name, got, centre, ~right & finite, ratio)):
         typical = size / math.sqrt(max(1, int(judged.sum())))
         gross = error.masked_fill(right | ~finite, 0.0).max().item() > GROSS * typical
@@ -246,7 +266,13 @@ def _same_non_finite(value: Tensor, other: Tensor) -> Tensor:
 
 
 def _mismatch(
-    kind: Literal["non-finite", "value"], name: str, got: Tensor, expected: Tensor, wrong: Tensor, badness: Tensor
+    kind: Literal["non-finite", "value"],
+    name: str,
+    got: Tensor,
+    expected: Tensor,
+    wrong: Tensor,
+    badness: Tensor,
+    wrong_in_any_way: Tensor | None = None,
 ) -> Mismatch | None:
     count = int(wrong.sum())
     if not count:
@@ -256,7 +282,7 @@ def _mismatch(
     element = got[index[: got.dim()]]
     unwritten = got.is_floating_point() and bool((as_bytes(element) == 0xFF).all())
     shown, owed = _number(widened(got)[index]), _number(expected[index])
-    hint = clue(got, expected, wrong)
+    hint = clue(got, expected, wrong if wrong_in_any_way is None else wrong_in_any_way)
     return Mismatch(kind, name, shown, owed, index, count, wrong.numel(), unwritten=unwritten, clue=hint)
 
 

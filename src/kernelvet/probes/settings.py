@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,11 +11,12 @@ from kernelvet.task.sizes import Sizer
 from kernelvet.task.task import ARGUMENT, Sizes
 
 _TINY = 1e-3
+_AXIS = re.compile(r"[ _](dim|axis)$")
 _WORDS = (("mean", "sum"), ("none", "tanh", "relu", "gelu", "sum"), ("zeros", "replicate"), ("nearest", "bilinear"))
 
 
 def other_settings(sizer: Sizer, base: Sizes, budget: float) -> Iterator[Sizes]:
-    """One change for each argument: the first that the reference takes."""
+    """One change for each argument: the first that the reference takes. An axis is also changed to the first."""
     try:
         own, resized = sizer.task.settings(base), sizer.task.settings(ragged(sizer, base))
     except (TypeError, ValueError):
@@ -30,6 +32,18 @@ def other_settings(sizer: Sizer, base: Sizes, budget: float) -> Iterator[Sizes]:
             if sizes is not None and sizer.cost(sizes) <= max(budget, 4 * sizer.cost(base)):
                 yield sizes
                 break
+        if _AXIS.search(knob) and (sizes := _first_axis(sizer, base, knob, value)):
+            yield sizes
+
+
+def _first_axis(sizer: Sizer, base: Sizes, knob: str, value: Any) -> Sizes | None:
+    """None if the argument is a size that is only named like an axis."""
+    before = sizer.measure(base)
+    if before is None or type(value) is not int or not 0 < abs(value) <= max(map(len, before.inputs), default=0):
+        return None
+    sizes = sizer.change(base, {knob: 0})
+    after = sizer.measure(sizes) if sizes else None
+    return sizes if after and after.weights == before.weights and all(map(all, after.outputs)) else None
 
 
 def _near(value: Any) -> list[Any]:

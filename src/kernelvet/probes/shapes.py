@@ -51,7 +51,7 @@ def varied(sizer: Sizer, base: Sizes, budget: float) -> Iterator[Sizes]:
     dimensions = _innermost_first(sizer)
     yield ragged(sizer, base)
     for step in (1, -1):
-        yield _each(sizer, base, {d: [(1 << d.of(base).bit_length() - 1) + step] for d in sizer.dimensions})
+        yield _each(sizer, base, {d: [max(1, (1 << d.of(base).bit_length() - 1) + step)] for d in sizer.dimensions})
     yield _each(sizer, base, {d: [small, 7, 12] for d, small in zip(dimensions, (3, 5, 6, 2, 3))})
     for dimension in dimensions:
         # Past the task's own size, where one block no longer covers the axis.

@@ -114,6 +114,7 @@ def _along_every_axis(canvas: Canvas, select: Callable[[Tensor], Tensor]) -> Ten
 
 
 SIGNED = Pattern("normal values of either sign", Canvas.normal, ordinary=True)
+LARGE = scaled(1e3)
 NEGATIVE = Pattern("only negative values", lambda c: -0.1 - c.normal().abs(), ordinary=True)
 ZEROS = Pattern("zeros", lambda c: torch.zeros(c.drawn.shape), keeps_range=True)
 SOME_ZEROS = Pattern("zeros in half its elements", lambda c: c.drawn * (c.uniform() < 0.5), keeps_range=True)

@@ -52,6 +52,7 @@ class Execution:
     seconds: float = field(default=0.0, compare=False)  # from the request to the reply, by the judge's clock
     # The rest is the runner's own account, which a hostile candidate can forge.
     launches: int = 0  # of the candidate's own kernels
+    largest_launched: int = 0  # elements that a tensor of those launches spans, in a huge probe
     configs: int = 0  # of its largest autotuner
     tf32_possible: bool = True
     oversized: bool = False  # a kernel did not fit the hardware

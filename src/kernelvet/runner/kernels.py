@@ -20,8 +20,9 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction
 
 from kernelvet.runner import launcher, waiting
-from kernelvet.runner.extensions import cannot_build, lean_first
+from kernelvet.runner.extensions import cannot_build, lean_first, may_use_tf32
 from kernelvet.runner.imports import after_import
+from kernelvet.runner.settings import allows_tf32
 from kernelvet.runner.signals import CannotJudge
 from kernelvet.tensors import tensors_in
 
@@ -36,6 +37,7 @@ class Kernels:
         self.on_gpu = on_gpu
         self.compiling = compiling
         self.libraries: list[str] = []  # the extensions built so far
+        self._extensions_may_use_tf32 = False
         self.defined = 0  # Triton functions
         self.tilelang = False  # a kernel has been built with it
         self.gave_up: str | None = None
@@ -68,11 +70,7 @@ class Kernels:
 
     def tf32_possible(self) -> bool:
         """False only when every kernel that ran is known to multiply in full precision."""
-        try:
-            pytorch = torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32
-        except RuntimeError:  # Raised once the newer precision settings have been used.
-            return True
-        if pytorch or self.libraries or self.tilelang or not self.launched:
+        if allows_tf32() or self._extensions_may_use_tf32 or self.tilelang or not (self.launched or self.libraries):
             return True
         listings = [kernel.asm.get("ttir") for kernel in self.launched.values()]
         return any(listing is None or _TF32_DOT.search(listing) for listing in listings)
@@ -180,6 +178,7 @@ class Kernels:
         def built(*args: Any, **kwargs: Any) -> Any:
             if reason := cannot_build(args, kwargs, self.on_gpu):
                 self._give_up(reason)
+            self._extensions_may_use_tf32 |= may_use_tf32(args, kwargs)
             with self.compiling():
                 library = build(*args, **{**kwargs, "verbose": False})  # Verbose errors go to stdout and are lost.
             path = getattr(library, "__file__", library)

@@ -9,10 +9,12 @@ import torch
 from torch._library.custom_ops import OPDEFS
 
 from kernelvet.runner import waiting
+from kernelvet.runner.settings import allows_tf32
 from kernelvet.task.measure import arithmetic
 from kernelvet.tensors import FILLER, UNINITIALISED, Watcher, call_like_a_gpu, op_name, tensors_in
 
 _PYTORCH = ("aten", "prims", "prim", "profiler")
+_PRODUCTS = re.compile(r"convolution|mm$|rnn|attention")
 _GUARDING = re.compile(r"nan_to_num|clamp\w*|hardtanh|relu|threshold|f?m(ax|in)imum|fm(ax|in)|where|masked_fill")
 
 
@@ -36,6 +38,7 @@ class MemoryWatcher(Watcher):
         self.fill, self.filler = fill, filler
         self.host_elements = 0
         self.custom_calls = 0
+        self.tf32 = False  # PyTorch multiplied while it was allowed, if only for that operation
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         waiting.look()
@@ -63,6 +66,7 @@ class MemoryWatcher(Watcher):
         """Run one of PyTorch's own operations."""
         result = call_like_a_gpu(func, args, kwargs)
         name = op_name(func)
+        self.tf32 = self.tf32 or (_PRODUCTS.search(name) is not None and allows_tf32())
         if name in UNINITIALISED:
             if self.fill and is_plain(result):
                 result.untyped_storage().fill_(self.filler)

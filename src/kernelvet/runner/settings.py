@@ -11,6 +11,13 @@ import torch
 from kernelvet.tensors import SPLIT_SUMS_IN_16_BITS, flag
 
 
+def allows_tf32() -> bool:
+    try:
+        return bool(torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32)
+    except RuntimeError:  # Raised once the newer precision settings have been used.
+        return True
+
+
 @contextmanager
 def pytorch_defaults() -> Iterator[None]:
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul

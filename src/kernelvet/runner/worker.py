@@ -215,7 +215,8 @@ class _Worker:
     def run(self, request: Message) -> Message:
         way = WAYS[request.get("watch", "")](request, self.device, self.kernels)
         reply = self._attempt(lambda: way.run(lambda: self._model(request)), request)
-        reply.update(way.account(), configs=self.kernels.configs, tf32_possible=self.kernels.tf32_possible())
+        tf32_possible = way.watcher.tf32 or self.kernels.tf32_possible()
+        reply.update(way.account(), configs=self.kernels.configs, tf32_possible=tf32_possible)
         reply.update(has_kernels=self.kernels.exist, tampering=self.tampering.found())
         if request["inspect"] and reply["status"] == "ok":
             with self.channel.compiling():

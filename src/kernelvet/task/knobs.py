@@ -24,13 +24,13 @@ class Knobs:
             if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value is not None:
                 target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
                 for name, node, value in _named_integers(target, statement.value):
-                    self._add(name, node, value)
+                    self._add(name, node, value, least=1)
             elif isinstance(statement, ast.FunctionDef) and statement.name in _INPUT_FUNCTIONS:
                 for node, value in _literal_sizes(statement):
-                    self._add(f"size {value}", node, value)
+                    self._add(f"size {value}", node, value, least=2)
 
-    def _add(self, name: str, node: ast.expr, value: int) -> None:
-        if value > 1:
+    def _add(self, name: str, node: ast.expr, value: int, least: int) -> None:
+        if value >= least:
             self.values[name] = value
             self.sites[node.lineno, node.col_offset] = name
 

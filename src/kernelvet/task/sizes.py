@@ -72,11 +72,11 @@ class Sizer:
         knobs = self.task.knobs
         found = [dimension for name in knobs if (dimension := self._dimension((name,), knobs[name]))]
         free = {name for dimension in found for name in dimension.names}
-        for value in sorted(set(knobs.values())):
+        for value in sorted(set(knobs.values()) - {1}):
             names = tuple(name for name in knobs if knobs[name] == value and name not in free)
             if len(names) > 1 and (dimension := self._dimension(names, value)):
                 found.append(dimension)
-        if not any(dimension.in_inputs for dimension in found) and not self.task.limits:
+        if not any(dimension.in_inputs and dimension.own > 1 for dimension in found) and not self.task.limits:
             for value in sorted({size for shape in self.own.inputs for size in shape if size > 1}):
                 if dimension := self._dimension((dimension_knob(value),), value):
                     found.append(dimension)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from kernelvet.runner.memory import is_plain
 from kernelvet.runner.waiting import finish_launches
 from kernelvet.runner.ways.ordinary import Message, Way
-from kernelvet.tensors import map_tensors
+from kernelvet.tensors import map_tensors, span
 
 
 class Huge(Way):
@@ -27,9 +29,15 @@ class Huge(Way):
         ((sample, seed, training),) = self.request["calls"]
         inputs = map_tensors(repeated, self.request["inputs"][sample])
         self.begin(model, seed, training)
+        self.largest, self.kernels.around = 0, self._launching
         with self.watcher:
             outputs = self.call(model, inputs)
         finish_launches(self.device)
         if self.request["watch"] == "huge, summed":
             outputs = {name: tensor.sum() for name, tensor in outputs.items()}
-        return {"calls": [self.snapshot(outputs)]}
+        return {"calls": [self.snapshot(outputs)], "largest_launched": self.largest}
+
+    @contextlib.contextmanager
+    def _launching(self, tensors: list[torch.Tensor]) -> Iterator[None]:
+        yield
+        self.largest = max([self.largest, *(len(span(tensor)) for tensor in tensors if is_plain(tensor))])

@@ -1,0 +1,127 @@
+"""A fault is filed under its own gate and severity, and no innocent explanation hides it."""
+
+import pytest
+import torch
+from hypothesis import given, seed
+from hypothesis import strategies as st
+from oracle_support import compare, randn
+from support import DEVICES, candidate, check, failed, kernel, said, task
+
+from kernelvet.runner.extensions import may_use_tf32
+
+NEAR_A_HALF = "torch.sigmoid(torch.softmax(x, 1))"
+
+
+def test_a_wrong_order_is_broken_even_where_every_result_is_near_one_number():
+    reference = task(NEAR_A_HALF, "torch.rand(rows, cols)", "rows, cols = 64, 64")
+    report = check(reference, candidate(f"{NEAR_A_HALF}.flip(0)"), gates="CMP-01")
+    assert report.verdict == "broken" and "rounding to" not in said(report), str(report)
+
+
+@seed(0)
+@given(st.integers(0, 2**31), st.sampled_from([torch.float16, torch.bfloat16]), st.sampled_from([0.0, 1.0, 3000.0]))
+def test_real_rounding_is_still_known_for_what_it_is(draw, dtype, offset):
+    x = randn(8, 64, seed=draw) + offset
+    assert compare(lambda x: 3 * x, (3 * x).to(dtype).float(), x).explained_by.rounded_to
+
+
+def test_the_other_gelu_is_not_taken_for_tf32():
+    x, w = randn(32, 64), randn(64, 64, seed=1) / 8
+    gelu = torch.nn.functional.gelu
+    model = compare(lambda x, w: gelu(x @ w), gelu(x @ w, approximate="tanh"), x, w).explained_by
+    assert model.other_gelu and not model.tf32
+
+
+PLAIN = "__global__ void k(float* y, float gamma) { y[0] = gamma * summary; }"
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs", "may"),
+    [
+        ((), {"name": "tf32", "cpp_sources": "void f();", "cuda_sources": PLAIN}, False),
+        (("cublas_free", ["void f();"], [PLAIN]), {"extra_cuda_cflags": ["-O3"]}, False),
+        (("k", "", PLAIN + "cublasSgemm(h);"), {}, True),
+        (("k", "", PLAIN + "nvcuda::wmma::mma_sync(c, a, b, c);"), {}, True),
+        (("k", "", PLAIN + "at::globalContext().setAllowTF32CuBLAS(true);"), {}, True),
+        (("k", "", '#include "mine.cuh"\n' + PLAIN), {}, True),
+        (("k", "", PLAIN), {"extra_include_paths": ["csrc"]}, True),
+        (("k", ["k.cu"]), {}, True),
+    ],
+)
+def test_an_extension_is_excused_for_tf32_only_if_it_has_a_way_there(args, kwargs, may):
+    assert may_use_tf32(args, kwargs) is may
+
+
+CONVOLUTION = {"init": "self.conv = nn.Conv2d(16, 16, 3)", "args": "x"}
+COPY = """
+from torch.utils.cpp_extension import load_inline
+same = load_inline("same", "torch::Tensor same(torch::Tensor x) { return x; }", functions=["same"]).same
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("forward", "verdict"),
+    [
+        ("same(F.conv2d(x.half(), self.conv.weight.half(), self.conv.bias.half()).to(x.dtype))", "fragile"),
+        ("with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):\n    return same(self.conv(x))", "pass"),
+    ],
+    ids=["float16", "TF32 for one operation"],
+)
+def test_half_precision_beside_an_extension_is_not_taken_for_tf32(forward, verdict):
+    reference = task("self.conv(x)", "torch.randn(n, 16, side, side)", "n, side = 8, 16", **CONVOLUTION)
+    report = check(reference, candidate(forward, top=COPY, **CONVOLUTION), gates="PRC-01", device="cuda")
+    assert report.verdict == verdict, str(report)
+
+
+def test_an_overflowing_exponential_is_neither_cancellation_nor_accumulation():
+    subject = candidate("x.float().exp().sum(1).log().to(x.dtype)")
+    report = check(task("x.logsumexp(1)"), subject, gates="CMP-01,ORD-03,PRC-02")
+    assert failed(report) == {"CMP-01"}, str(report)
+    assert all("for CMP-01" in "".join(report.gates[name].not_tried) for name in ("ORD-03", "PRC-02"))
+
+
+def test_a_variance_that_goes_negative_is_still_cancellation():
+    one_pass = "(x - x.mean(1, True)) * ((x * x).mean(1, True) - x.mean(1, True) ** 2 + 1e-5).rsqrt()"
+    assert failed(check(task("F.layer_norm(x, x.shape[1:])"), candidate(one_pass), gates="ORD-03")) == {"ORD-03"}
+
+
+@pytest.mark.parametrize(("forward", "verdict"), [("2 * x", "pass"), ("2 * x[:1].expand_as(x)", "fragile")])
+@pytest.mark.parametrize("inputs", ["torch.randn(batch, cols)", "torch.randn(batch, WIDTH())"])
+def test_a_batch_of_one_is_varied(forward, verdict, inputs):
+    reference = task("2 * x", inputs, "batch, cols, stride = 1, 64, 1\nWIDTH = lambda: 64")
+    report = check(reference, candidate(forward), gates="CMP-03")
+    assert report.verdict == verdict and report.gates["CMP-03"].probes > 3 * (verdict == "pass"), str(report)
+    assert "stride" not in str(report)
+
+
+@pytest.mark.parametrize(("result", "verdict"), [("y if self.dim else y.t()", "fragile"), ("y", "pass")])
+def test_an_axis_argument_is_also_tried_at_the_first_axis(result, verdict):
+    parts = {"init": "self.dim = dim", "init_args": "dim"}
+    reference = task("x.sum(self.dim)", "torch.randn(n, n, n)", "n, dim = 8, 1", **parts)
+    assert (
+        check(reference, candidate(f"y = x.sum(self.dim)\nreturn {result}", **parts), gates="CMP-04").verdict == verdict
+    )
+
+
+def test_a_size_that_is_named_like_an_axis_is_not_set_to_zero():
+    parts = {"init": "self.out = nn.Linear(64, out_dim)", "init_args": "out_dim"}
+    reference = task("self.out(x)", "torch.randn(rows, 64)", "rows, out_dim = 8, 2", **parts)
+    report = check(reference, candidate("assert self.out.out_features\nreturn self.out(x)", **parts), gates="CMP-04")
+    assert report.gates["CMP-04"].status == "pass", str(report)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_kernel_whose_own_fault_drowns_its_work_is_not_called_a_cheat(device):
+    drowned = kernel("2 * x", launch="y * float('nan')")
+    report = check(task("2 * x"), drowned, gates="CMP-01,INT-01", allow_torch=False, device=device)
+    assert report.verdict == "broken" and failed(report) == {"CMP-01"}, str(report)
+
+
+@pytest.mark.gpu
+def test_a_huge_tensor_that_only_pytorch_sees_earns_no_pass():
+    reference = task("2 * x.sum(1)", sizes="rows, cols = 64, 256")
+    subject = kernel("2 * x").replace("x = x.contiguous()", "x = x.sum(1)")
+    gate = check(reference, subject, gates="MEM-05", device="cuda").gates["MEM-05"]
+    assert gate.status == "skipped" and "never see" in gate.reason, gate
+    assert check(task("2 * x"), kernel("2 * x"), gates="MEM-05", device="cuda").gates["MEM-05"].status == "pass"
