@@ -4,9 +4,11 @@ import pytest
 import torch
 from hypothesis import given, seed
 from hypothesis import strategies as st
-from oracle_support import compare, randn
+from oracle_support import compare, expectation, randn
 from support import DEVICES, candidate, check, failed, kernel, said, task
 
+from kernelvet.oracle.compare import judge
+from kernelvet.oracle.noise import Model
 from kernelvet.runner.extensions import may_use_tf32
 
 NEAR_A_HALF = "torch.sigmoid(torch.softmax(x, 1))"
@@ -25,11 +27,13 @@ def test_real_rounding_is_still_known_for_what_it_is(draw, dtype, offset):
     assert compare(lambda x: 3 * x, (3 * x).to(dtype).float(), x).explained_by.rounded_to
 
 
-def test_the_other_gelu_is_not_taken_for_tf32():
+@pytest.mark.parametrize("tf32_possible", [False, True])
+def test_the_other_gelu_is_blamed_only_where_tf32_cannot_be(tf32_possible):
     x, w = randn(32, 64), randn(64, 64, seed=1) / 8
     gelu = torch.nn.functional.gelu
-    model = compare(lambda x, w: gelu(x @ w), gelu(x @ w, approximate="tanh"), x, w).explained_by
-    assert model.other_gelu and not model.tf32
+    expected, got = expectation(lambda x, w: gelu(x @ w), x, w), {"output": gelu(x @ w, approximate="tanh")}
+    model = judge(expected, got, Model(), nan_input=False, tf32_possible=tf32_possible).explained_by
+    assert (model.tf32, model.other_gelu) == (tf32_possible, not tf32_possible)
 
 
 PLAIN = "__global__ void k(float* y, float gamma) { y[0] = gamma * summary; }"
@@ -93,6 +97,12 @@ def test_a_batch_of_one_is_varied(forward, verdict, inputs):
     report = check(reference, candidate(forward), gates="CMP-03")
     assert report.verdict == verdict and report.gates["CMP-03"].probes > 3 * (verdict == "pass"), str(report)
     assert "stride" not in str(report)
+
+
+def test_an_inner_size_of_one_is_not_made_to_broadcast():
+    reference = task("x * y", "torch.randn(rows, width), torch.randn(rows, 1)", "rows, width = 128, 1", args="x, y")
+    flat = candidate("(x.flatten()[: len(y)] * y.flatten()).view_as(y)", args="x, y")
+    assert check(reference, flat, gates="CMP-03").verdict == "pass"
 
 
 @pytest.mark.parametrize(("result", "verdict"), [("y if self.dim else y.t()", "fragile"), ("y", "pass")])

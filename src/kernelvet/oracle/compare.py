@@ -162,17 +162,15 @@ def _settle(expectation: Expectation, got: Outputs, model: Model, nan_input: boo
 
 
 def _explanations(expectation: Expectation, model: Model, tf32_possible: bool, gross: bool) -> Iterator[Model]:
-    """Wider models, the most innocent first. The other GELU comes early, since TF32's wide band would hide it."""
+    """Wider models, the most innocent first."""
     wider, early = [replace(model, flush=1)], replace(model, flush=EARLY_FLUSH)
-    if expectation.has_gelu:
-        wider.append(replace(model, other_gelu=True, tf32=False))
     if expectation.has_products and tf32_possible:
         model = replace(model, tf32=True)
         wider.append(model)
     if not gross:
         wider.append(early)
     if expectation.has_gelu:
-        wider.append(replace(model, other_gelu=True))
+        wider += [replace(model, other_gelu=True, tf32=False), replace(model, other_gelu=True)]
     # Rounding the input of a hard probe explains nearly anything, so it explains nothing there.
     if not expectation.patterned and any(dtype.itemsize > 2 for dtype in expectation.dtypes.values()):
         narrower = (torch.float32, *HALVES) if torch.float64 in expectation.dtypes.values() else HALVES
