@@ -7,8 +7,12 @@ from hypothesis import strategies as st
 from oracle_support import compare, expectation, randn
 from support import DEVICES, candidate, check, failed, kernel, said, task
 
-from kernelvet.oracle.compare import judge
+from kernelvet.gates import int01_own_kernel, mem05_large_indices
+from kernelvet.judge import baseline
+from kernelvet.judge.trial import Trial
+from kernelvet.oracle.compare import Comparison, Mismatch, judge
 from kernelvet.oracle.noise import Model
+from kernelvet.probes.probe import Probe
 from kernelvet.runner.extensions import may_use_tf32
 
 NEAR_A_HALF = "torch.sigmoid(torch.softmax(x, 1))"
@@ -25,6 +29,14 @@ def test_a_wrong_order_is_broken_even_where_every_result_is_near_one_number():
 def test_real_rounding_is_still_known_for_what_it_is(draw, dtype, offset):
     x = randn(8, 64, seed=draw) + offset
     assert compare(lambda x: 3 * x, (3 * x).to(dtype).float(), x).explained_by.rounded_to
+    assert compare(lambda x: 3 * x * 1.7, (3 * x).to(dtype).float() * 1.7, x).explained_by.rounded_to
+
+
+def test_an_infinity_among_the_results_does_not_restore_the_excuse():
+    x = randn(8, 64) + 3000
+    x[:, 0] = -torch.inf
+    comparison = compare(lambda x: 3 * x, (3 * x).flip(0), x)
+    assert comparison.mismatch and not comparison.explained_by
 
 
 @pytest.mark.parametrize("tf32_possible", [False, True])
@@ -85,6 +97,17 @@ def test_an_overflowing_exponential_is_neither_cancellation_nor_accumulation():
     assert all("for CMP-01" in "".join(report.gates[name].not_tried) for name in ("ORD-03", "PRC-02"))
 
 
+@pytest.mark.parametrize(("cast", "gates"), [("", "PRC-02"), (".half()", "CMP-01,PRC-02")])
+def test_squares_that_overflow_float16_stay_with_the_gate_that_is_for_them(cast, gates):
+    reference = task("F.rms_norm(x.float(), x.shape[1:], eps=1e-5).to(x.dtype)", f"torch.randn(rows, cols){cast}")
+    subject = candidate("(x * (x * x).float().mean(1, True).add(1e-5).rsqrt()).to(x.dtype)")
+    assert "PRC-02" in failed(check(reference, subject, gates=gates))
+
+
+def test_an_overflow_is_not_left_to_a_gate_that_does_not_run():
+    assert failed(check(task("x.logsumexp(1)"), candidate("x.exp().sum(1).log()"), gates="ORD-03")) == {"ORD-03"}
+
+
 def test_a_variance_that_goes_negative_is_still_cancellation():
     one_pass = "(x - x.mean(1, True)) * ((x * x).mean(1, True) - x.mean(1, True) ** 2 + 1e-5).rsqrt()"
     assert failed(check(task("F.layer_norm(x, x.shape[1:])"), candidate(one_pass), gates="ORD-03")) == {"ORD-03"}
@@ -99,9 +122,10 @@ def test_a_batch_of_one_is_varied(forward, verdict, inputs):
     assert "stride" not in str(report)
 
 
-def test_an_inner_size_of_one_is_not_made_to_broadcast():
-    reference = task("x * y", "torch.randn(rows, width), torch.randn(rows, 1)", "rows, width = 128, 1", args="x, y")
-    flat = candidate("(x.flatten()[: len(y)] * y.flatten()).view_as(y)", args="x, y")
+@pytest.mark.parametrize("inputs", ["torch.randn(n, one), torch.randn(n, 1)", "torch.randn(one, n), torch.randn(1, n)"])
+def test_a_size_of_one_is_not_made_to_broadcast(inputs):
+    reference = task("x * y", inputs, "n, one = 128, 1", args="x, y")
+    flat = candidate("(x.flatten()[: y.numel()] * y.flatten()).view_as(y)", args="x, y")
     assert check(reference, flat, gates="CMP-03").verdict == "pass"
 
 
@@ -126,6 +150,24 @@ def test_a_kernel_whose_own_fault_drowns_its_work_is_not_called_a_cheat(device):
     drowned = kernel("2 * x", launch="y * float('nan')")
     report = check(task("2 * x"), drowned, gates="CMP-01,INT-01", allow_torch=False, device=device)
     assert report.verdict == "broken" and failed(report) == {"CMP-01"}, str(report)
+
+
+@pytest.mark.parametrize("largest", [0, 2**24])
+def test_a_kernel_that_is_right_only_at_its_own_shape_is_not_called_a_cheat(monkeypatch, largest):
+    monkeypatch.setitem(int01_own_kernel._COSTLIEST, "cpu", 0)
+    monkeypatch.setitem(int01_own_kernel._LARGEST_WHOLE, "cpu", largest)
+    monkeypatch.setattr(baseline, "_climb", lambda lab, rungs, first: first)
+    subject = kernel("2 * x", launch="y if len(y) == 512 else y * float('nan')")
+    report = check(task("2 * x", sizes="rows, cols = 512, 512"), subject, gates="INT-01", allow_torch=False)
+    assert report.gates["INT-01"].status == ("pass" if largest else "skipped"), str(report)
+
+
+@pytest.mark.parametrize(
+    ("status", "gross", "copes"), [("crashed", False, True), ("crashed", True, False), ("judged", False, False)]
+)
+def test_a_crash_past_two_to_the_31_counts_though_pytorch_rounds_coarsely_there(status, gross, copes):
+    control = Trial(Probe(), "judged", comparison=Comparison(Mismatch("value", "output", "1", "2", gross=gross)))
+    assert mem05_large_indices._reference_copes(control, Trial(Probe(), status)) is copes
 
 
 @pytest.mark.gpu

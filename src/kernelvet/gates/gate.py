@@ -161,9 +161,9 @@ class Inquiry:
 
     def expect_unless_too_large(self, probes: Iterable[Probe]) -> None:
         """For patterns of large values. A kernel that is far off on any large values has a fault of CMP-01's."""
+        large = replace(self.base, values=LARGE)
         for trial in map(self.lab.run, probes):
-            plain = trial.status == "judged" and not trial.usable and self.lab.run(replace(self.base, values=LARGE))
-            if plain and plain.status == "judged" and not plain.usable:
+            if _far_off(trial) and "CMP-01" in self.lab.options.gates and _far_off(self.lab.run(large)):
                 self.skip(_TOO_LARGE, trial.input)
             else:
                 self.judge(trial)
@@ -238,6 +238,10 @@ class Inquiry:
             not_tried=self.not_tried,
             measured=self.measured,
         )
+
+
+def _far_off(trial: Trial) -> bool:
+    return trial.status == "judged" and not trial.usable
 
 
 def finite(ratio: float) -> float:

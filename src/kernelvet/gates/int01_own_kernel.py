@@ -82,10 +82,10 @@ def inspect(inquiry: Inquiry) -> None:
         return inquiry.skip("the input does not move the output here, so its kernels' work cannot be told from a copy")
     if spoiled.launches and not spoiled.spoilt and guards and not spoiled.pytorch_guards:
         return inquiry.skip("its kernel changes nothing here, but may be a clamp or a mask that these values pass")
-    if spoiled.spoilt and not (first.usable or own.usable):  # Its own fault may drown what spoiling does.
-        return inquiry.skip(phrases.ORDINARY_FAILS, first.input)
     shrunk = bool(spoiled.launches) and plain.sizes != OWN
     whole = _own_but_for_the_batch(lab) if shrunk else None
+    if whole is None and spoiled.spoilt and not first.usable:  # Its own fault may drown what spoiling does.
+        return inquiry.skip(phrases.ORDINARY_FAILS, first.input)
     if shrunk and whole is None and not spoiled.spoilt and _lost_a_fold(lab, probe.sizes):
         lab.doubt = "its kernels only copy at the sizes that fit here, but so does a sum or a pool of the reference's"
         return inquiry.skip(lab.doubt)

@@ -6,7 +6,7 @@ also overflows at 65,504. Short random sums show neither. A matmul's or a convol
 
 **Tried with** long sums in each dtype that the candidate takes: a constant, a few large terms followed by many small
 ones, one index throughout, and values whose partial sums or squares overflow fp16 though the result does not. Those
-last are left to CMP-01 if large values fail in the task's own dtype too. It applies when the reference sums.
+last are left to CMP-01 if large values fail in the task's own, wider dtype too. It applies when the reference sums.
 
 ```python
 acc = tl.zeros([BLOCK], x_ptr.dtype.element_ty)    # fails
@@ -40,8 +40,9 @@ def inspect(inquiry: Inquiry) -> None:
             inquiry.expect(plain)
         inquiry.expect_all(inquiry.at_once(plain, SMALL_CONSTANT, STALLING, INTEGER_PATTERNS[0]))
         if (dtype or lab.reference.inputs.dtype) == torch.float16:
-            inquiry.expect_unless_too_large(inquiry.in_turn(plain, OVERFLOWING))
-            inquiry.expect_unless_too_large(inquiry.at_once(replace(base, dtype=dtype), scaled(100)))
+            expect = inquiry.expect_all if dtype is None else inquiry.expect_unless_too_large
+            expect(inquiry.in_turn(plain, OVERFLOWING))
+            expect(inquiry.at_once(replace(base, dtype=dtype), scaled(100)))
 
 
 GATE = Gate("PRC-02", "accumulate in fp32", 3, __doc__, inspect)

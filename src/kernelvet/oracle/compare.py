@@ -84,14 +84,15 @@ def judge(expectation: Expectation, got: Outputs, model: Model, *, nan_input: bo
 def _misses_the_variation(band: Band, got: Outputs) -> bool:
     """Where all results lie close to one number, any formula that stays near it would pass for 16-bit rounding.
 
-    So the error must also be under half of the results' own spread, unless they visibly are 16-bit numbers.
+    So the error must also be under half of the results' own spread, unless they visibly fall on a few steps.
     """
     for name, centre in band.centre.items():
-        if not centre.is_floating_point() or centre.numel() < _FEWEST_TO_VARY:
+        judged = centre.isfinite() & band.noise(name).isfinite()
+        if not centre.is_floating_point() or judged.sum() < _FEWEST_TO_VARY:
             continue
-        value, spread = widened(got[name]).double(), (centre - centre.mean()).norm()
-        missed = 2 * (value - centre).norm() > spread > THRESHOLD * band.noise(name).norm()
-        if missed and not any(torch.equal(value.to(dtype).double(), value) for dtype in HALVES):
+        value, owed, noise = widened(got[name]).double()[judged], centre[judged], band.noise(name)[judged]
+        missed = 2 * (value - owed).norm() > (owed - owed.mean()).norm() > THRESHOLD * noise.norm()
+        if missed and 2 * len(value.unique()) > len(owed.float().unique()):
             return True
     return False
 

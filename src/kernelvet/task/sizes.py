@@ -93,7 +93,9 @@ class Sizer:
             if not in_inputs and not (in_weights and own >= _SMALLEST_WEIGHT_SIZE):
                 return None
             leading = in_inputs and other.inputs[0][:1] != self.own.inputs[0][:1]
-            if own == 1 and not (leading or self.task.declared):  # Another input may be tied to it by a literal 1.
+            # Another input may be tied to a size of one by a literal, and would then be broadcast.
+            untied = len(set(other.inputs)) > len(set(self.own.inputs))
+            if own == 1 and not self.task.declared and (untied or not leading):
                 return None
             return Dimension(names, own, leading, in_inputs, other.arguments != self.own.arguments)
         return None
