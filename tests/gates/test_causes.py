@@ -45,3 +45,15 @@ def test_a_dropped_tail_is_named_in_the_finding():
         kernel("2 * x").replace("triton.cdiv(x.numel(), 256)", "x.numel() // 256").replace("empty_like", "zeros_like")
     )
     assert "last partial block" in check(task("2 * x"), subject, gates="CMP-03").findings[0].cause
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("x = x.contiguous()", "raise ValueError(os.path.dirname(__file__) + '/build/k.cu:28')", "ValueError: k.cu:28"),
+        ("BLOCK=256)", "BLOCK=256, grid=1)", "JITFunction.run() got multiple values"),
+    ],
+    ids=["a build's folder", "a launch's arguments"],
+)
+def test_an_error_names_nothing_of_the_checkers(old, new, words):
+    assert words in check(task("2 * x"), kernel("2 * x").replace(old, new), gates="CMP-01").findings[0].message

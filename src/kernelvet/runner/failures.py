@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 import re
 import traceback
 from typing import Any
@@ -57,7 +58,7 @@ def classify(error: BaseException, on_gpu: bool, filename: str) -> dict[str, Any
         return {"status": "unjudged", "message": f"the candidate needs a GPU ({one_line(error, 120)})"}
     if "building extension" in text and (match := _BROKEN_TOOLCHAIN.search(text)):
         return {"status": "unjudged", "message": f"this machine cannot build extensions: {match[0]}"}
-    message = _summary(error) + _line(error, filename)
+    message = _without_scratch(_summary(error), filename) + _line(error, filename)
     if isinstance(error, DeviceFault) or (_DRIVER.search(text) and "building extension" not in text):
         return {"status": "crashed", "message": f"{endings.DRIVER_ERROR}: {message}"}
     return {"status": "raised", "message": message, "oversized": isinstance(error, OutOfResources)}
@@ -73,6 +74,12 @@ def _summary(error: BaseException) -> str:
     if "building extension" in str(error) and (match := _COMPILER_ERROR.search(str(error))):
         return f"the extension does not compile: {match[0][:300]}"
     return one_line(error)
+
+
+def _without_scratch(text: str, filename: str) -> str:
+    """The folder that holds the candidate's file and its builds is gone by the time anyone reads this."""
+    folder = os.path.dirname(filename)
+    return re.sub(rf"{re.escape(folder)}/(?:[^\s/\"']+/)*", "", text) if folder else text
 
 
 def _line(error: BaseException, filename: str) -> str:

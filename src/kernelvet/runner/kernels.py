@@ -88,6 +88,7 @@ class Kernels:
             self.defined += 1
             define(*args, **kwargs)
 
+        @functools.wraps(run)  # Python names it in a TypeError.
         def watched(function: Any, *args: Any, **kwargs: Any) -> Any:
             kernel = self._launch(functools.partial(run, function), args, kwargs)
             if not kwargs.get("warmup"):
