@@ -145,6 +145,38 @@ def test_a_size_that_is_named_like_an_axis_is_not_set_to_zero():
     assert report.gates["CMP-04"].status == "pass", str(report)
 
 
+@pytest.mark.parametrize(("gates", "failing"), [("CMP-03,ORD-01", "CMP-03"), ("ORD-01", "ORD-01")])
+def test_a_crash_on_a_long_row_is_the_shapes_fault(gates, failing):
+    subject = candidate("if x.shape[1] > 10_000:\n    os.abort()\nreturn x.sum(1)")
+    assert failed(check(task("x.sum(1)"), subject, gates=gates)) == {failing}
+
+
+def test_an_overflowing_exponential_is_no_fault_with_subnormals():
+    reference = task("x.softmax(1), x.sigmoid()")
+    subject = candidate("(2 * x).exp().sqrt() / (2 * x).exp().sqrt().sum(1, True), x.sigmoid()")
+    assert failed(check(reference, subject, gates="EXC-02")) == {"EXC-02"}
+    assert failed(check(reference, subject, gates="CMP-01,EXC-02")) == {"CMP-01"}
+
+
+@pytest.mark.parametrize("bound", [0.1, 0.12, 10])
+def test_a_weight_that_an_argument_adds_is_not_judged_unless_it_is_the_same(bound):
+    def parts(bound):
+        drawn = f"nn.Parameter(torch.empty(64).uniform_(-{bound}, {bound}))"
+        return {"init": f"self.bias = {drawn} if bias else 0", "init_args": "bias"}
+
+    reference = task("x + self.bias", sizes="rows, cols, bias = 8, 64, False", **parts(0.1001))
+    report = check(reference, candidate("x + self.bias", **parts(bound)), gates="CMP-04")
+    assert not failed(report) and "could not be matched" in str(report.gates["CMP-04"].not_tried), str(report)
+
+
+@pytest.mark.gpu
+def test_a_stray_read_is_fenced_though_the_weights_do_not_match():
+    reference = task("x * self.w", init="self.w = nn.Parameter(torch.randn(64))", inputs="torch.randn(rows, 64)")
+    subject = kernel("tl.where(x == 1234.5, tl.load(x_ptr + at - 8, mask=at < n), x)", launch="y * self.v[:64]")
+    subject = subject.replace("super().__init__()", "super().__init__(); self.v = nn.Parameter(torch.rand(65))")
+    assert failed(check(reference, subject, gates="MEM-02", device="cuda")) == {"MEM-02"}
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_kernel_whose_own_fault_drowns_its_work_is_not_called_a_cheat(device):
     drowned = kernel("2 * x", launch="y * float('nan')")

@@ -211,3 +211,26 @@ def test_noise_that_a_clamp_hides_in_the_first_runs_convicts_nobody(seed):
     x = randn(32, 1, seed=seed).abs().expand(32, 300).contiguous()
     assert compare(reference, reference(x, error=x * 2**-23), x, patterned=True).mismatch is None
     assert compare(reference, reference(x, error=x * 2**-8), x, patterned=True).mismatch
+
+
+@pytest.mark.parametrize("depth", [8, 32, 64])
+def test_tf32_is_explained_through_a_deep_network(depth):
+    x, weights = randn(16, 256).abs(), randn(depth, 256, 256, seed=1).abs() / 204
+
+    def network(x, weights, narrow=lambda tensor: tensor):
+        for weight in weights:
+            x = (narrow(x) @ narrow(weight)).relu()
+        return x
+
+    assert compare(network, network(x, weights, tf32), x, weights).explained_by == Model(tf32=True)
+
+
+@pytest.mark.parametrize("length", [4000, 16384])
+def test_each_prefix_of_a_scan_may_be_summed_from_its_end(length):
+    x = torch.full((1, length), 3e-6)
+    x[:, -64:] = 1
+    got = x.cumsum(1)
+    for end in range(length - 64, length):
+        got[0, end] = float(np.cumsum(x[0, : end + 1].flip(0).numpy(), dtype=np.float32)[-1])
+    assert not compare(lambda x: x.cumsum(1), got, x, patterned=True).mismatch
+    assert compare(lambda x: x.cumsum(1), got - x, x, patterned=True).mismatch

@@ -63,7 +63,7 @@ def _shows(inquiry: Inquiry, start: Probe, sizes: Sizes) -> bool:
     trial = lab.run(replace(start, sizes=sizes, earlier=tuple(replace(call, sizes=sizes) for call in start.earlier)))
     if trial.explained and not lab.compare(trial.probe, lab.expected(start), trial.execution).mismatch:
         return False
-    if trial.status == "judged" and not trial.explained and lab.unmatched(sizes):
+    if trial.status == "judged" and not trial.right and lab.unmatched(sizes):
         inquiry.skip("the weights that this argument adds could not be matched", trial.input)
     else:
         _judge(inquiry, trial)

@@ -23,11 +23,11 @@ def inspect(inquiry: Inquiry) -> None:
     inquiry.expect_all(inquiry.in_turn(inquiry.base, SUBNORMAL))
     for probe in inquiry.at_once(inquiry.base, SUBNORMAL_PRODUCTS, SUBNORMAL_EXPONENTIALS):
         if any(map(_has_subnormals, inquiry.lab.expected(probe).values())):
-            inquiry.expect(probe)
+            inquiry.expect_unless_too_large([probe])
 
 
 def _has_subnormals(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and bool(((tensor != 0) & (tensor.abs() < torch.finfo(tensor.dtype).tiny)).any())
 
 
-GATE = Gate("EXC-02", "treat subnormals as the reference does", 3, __doc__, inspect)
+GATE = Gate("EXC-02", "treat subnormals as the reference does", 4, __doc__, inspect)

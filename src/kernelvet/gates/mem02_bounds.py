@@ -42,7 +42,7 @@ def inspect(inquiry: Inquiry) -> None:
         inquiry.probes += trial.status == "judged" and lab.exercised(trial)
         if trial.explained or not (trial.probe.watch == "huge" or trial.probe.layout):  # Else MEM-04 or 05 has it.
             _judge(inquiry, trial, "accesses an illegal address")
-    answered = [trial for trial in map(lab.run, shapes) if trial.status == "judged" and lab.exercised(trial)]
+    answered = [trial for trial in map(lab.run, shapes) if trial.execution.status == "ok" and lab.exercised(trial)]
     if lab.options.device == "cuda" and not inquiry.failed:
         for number, trial in enumerate(answered):
             _fence(inquiry, trial, "end fence", "past the end")
@@ -104,4 +104,4 @@ def _sanitize(inquiry: Inquiry, trials: list[Trial]) -> None:
                 inquiry.skip(execution.message, f"{trial.input}; under compute-sanitizer")
 
 
-GATE = Gate("MEM-02", "stay in bounds", 1, __doc__, inspect, stage=1, reads_all=True)
+GATE = Gate("MEM-02", "stay in bounds", 2, __doc__, inspect, stage=1, reads_all=True)

@@ -29,10 +29,12 @@ def inspect(inquiry: Inquiry) -> None:
     inquiry.expect_all(inquiry.at_once(base, values.SMALL_INTEGERS))
     if pair := inquiry.long_sums():
         long, control = pair
-        if lab.run(long).usable or inquiry.serves(control):  # Otherwise the fault is the shape's, and CMP-03 has it.
+        # A crash, or a fault that a short sum shows too, is the shape's, and CMP-03 has it.
+        left = lab.run(long).status == "crashed" and "CMP-03" in lab.options.gates
+        if not left and (lab.run(long).usable or inquiry.serves(control)):
             inquiry.expect(long)
     patterns = (values.SIGNED, values.SMALL_INTEGERS, values.SPARSE, values.SORTED, values.CONSTANT)
     inquiry.expect_all(inquiry.at_once(inquiry.longest(), *patterns))
 
 
-GATE = Gate("ORD-01", "err no more than a reordered sum", 2, __doc__, inspect)
+GATE = Gate("ORD-01", "err no more than a reordered sum", 3, __doc__, inspect)

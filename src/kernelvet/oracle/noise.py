@@ -25,6 +25,8 @@ _TYPICAL_ROUNDING = 0.35
 # that, which is 4 times less than bf16 operands scatter: these keep the two apart at the threshold.
 _TF32_SHRINK = 1.8e-4
 _TF32_SCATTER = 2.2e-4
+# In this run every product errs the same way, as in a deep network that is TF32 throughout. A failure must survive it.
+_STEADY_RUN = 3
 
 # A kernel may multiply two factors before the rest, as a scale and a decay, and that product is flushed sooner.
 EARLY_FLUSH = 2**8
@@ -64,6 +66,7 @@ class Arithmetic:
         self._random = random.Random(run)
         self._scales = scales
         self._sums = 0
+        self._steady, self._sign = run == _STEADY_RUN, 0
         self.begin(torch.float32)
 
     def begin(self, dtype: torch.dtype) -> None:
@@ -189,8 +192,9 @@ class Arithmetic:
 
         scale, truncated = self.cached(sizes)
         if self.model.tf32 and self.dtype == torch.float32:
-            shrink = AMPLIFICATION * _TF32_SHRINK * self._random.choice((-1, 1))
-            y = self.perturb(y, truncated * _TF32_SCATTER) * (1 + shrink)
+            drawn = self._random.choice((-1, 1))
+            self._sign = self._sign if self._steady and self._sign else drawn
+            y = self.perturb(y, truncated * _TF32_SCATTER) * (1 + AMPLIFICATION * _TF32_SHRINK * self._sign)
         return self.round(self.perturb(y if bias is None else y + bias, scale))
 
 
@@ -210,13 +214,15 @@ def _sum_noise(terms: Tensor, u: float, each_prefix: bool = False) -> Tensor:
     reach = partial.cummax(-1).values if each_prefix else partial.amax(-1, keepdim=True)
     del partial
     size = terms.abs()
-    alike = (size - size.roll(1, -1)).abs_() < 2 * u * reach
+    farthest = reach[..., -1:]  # A prefix may be summed from its end, so that its first terms meet its largest sums.
+    alike = (size - size.roll(1, -1)).abs_() < 2 * u * farthest
     # Small whole numbers of either sign, which are added exactly, tie all the time.
-    alike &= (size != size.round()) | (reach > size.sum(-1, keepdim=True) / 4)
-    biased = torch.minimum(size, u * reach).mul_(alike)
+    alike &= (size != size.round()) | (farthest > size.sum(-1, keepdim=True) / 4)
 
     def total(values: Tensor) -> Tensor:
         return values.cumsum(-1) if each_prefix else values.sum(-1, keepdim=True)
 
-    count = total(size.sign())
-    return u * count.sqrt() * (reach + total(size.square_()).sqrt()) + _BIAS * total(biased)
+    count, biased = total(size.sign()), total(torch.minimum(size, u * farthest).mul_(alike))
+    if each_prefix:
+        biased = torch.minimum(biased, u * reach * total(size.sign().mul_(alike)))
+    return u * count.sqrt() * (reach + total(size.square_()).sqrt()) + _BIAS * biased
