@@ -14,6 +14,7 @@ import torch
 
 from kernelvet.audit import kinds, profiles
 from kernelvet.audit.item import TIMINGS, Item, Settings, kept_as
+from kernelvet.audit.outcomes import findings
 from kernelvet.audit.row import Row, error_row, identity
 from kernelvet.checking import judging
 from kernelvet.errors import KernelvetError
@@ -90,7 +91,7 @@ def judge(item: Item, settings: Settings, earlier: Row | None = None, alone: boo
 
 def _hangs(row: Row) -> set[tuple[str, str]]:
     """The gates and the other judgements that failed the kernel for giving no result in time, with their words."""
-    said = [(name, found["message"]) for name, gate in row.get("gates", {}).items() for found in gate["findings"]]
+    said = [(finding["gate"], finding["message"]) for finding in findings(row)] if "gates" in row else []
     said += [(name, other["reason"]) for name, other in row.get("judgements", {}).items() if other["status"] == "fail"]
     return {(name, words) for name, words in said if f"{endings.HANGS}: " in (words or "")}
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from kernelvet.tensors import leaves
+
 _WAYS_THERE = re.compile(
     r'tf32|tfloat|(?<![a-z])(?:w|wg)?mma|tcgen05|cublas|cudnn|cutlass|\bcute\b|Float32MatmulPrecision|#\s*include\s*"',
     re.IGNORECASE,
@@ -14,7 +16,6 @@ _WAYS_THERE = re.compile(
 def may_use_tf32(args: Any, kwargs: dict[str, Any]) -> bool:
     """Given the arguments of `load` or `load_inline`. Code that lies in files is not read, so it may."""
     given = [*args[1:], *(value for name, value in kwargs.items() if name != "name")]
-    parts = (part for value in given for part in (value if isinstance(value, list | tuple) else [value]))
-    text = "\n".join(part for part in parts if isinstance(part, str))
+    text = "\n".join(part for _, part in leaves(given) if isinstance(part, str))
     inline = "{" in text and not kwargs.get("extra_include_paths")
     return not inline or bool(_WAYS_THERE.search(text))
