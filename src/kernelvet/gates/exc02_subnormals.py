@@ -4,6 +4,7 @@
 so it is a note. Turning them into NaN, infinity or a large number is a failure.
 
 **Tried with** subnormal values in each input in turn, and small or very negative values that give subnormal results.
+A gross error on the latter is left to CMP-01, if that gate runs and large values fail too.
 
 ```python
 y = x * (1.0 / tl.abs(x))                                 # fails: the reciprocal of a subnormal is inf

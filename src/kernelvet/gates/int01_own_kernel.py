@@ -9,7 +9,7 @@ can make honest work a copy, as when a mean is left with one term, so a kernel t
 again at the task's own with a small batch. If that does not fit, and the smaller task has lost a sum or a pool, the
 verdict is `inconclusive`. PyTorch inside an extension or a custom operator is still PyTorch. Using it for part of the
 work is honest: the report gives the share of the reference's arithmetic that was left to it. `--allow-torch` turns this
-gate off.
+gate off. It is skipped where the output does not move but is already grossly wrong, since that fault may hide the work.
 
 ```python
 y = torch.relu(x); copy_kernel[grid](y, out, n)            # fails

@@ -4,8 +4,9 @@
 a long one.
 
 **Tried with** sums of 16,384 terms, or 2,048 if the candidate refuses those: the task's values, both signs, sorted
-values and a constant. Small integers, and zeros with a few ones, have sums so exact that one dropped term shows.
-It applies when the reference has a sum, a mean, a norm, a scan, a matmul or a convolution.
+values and a constant. Small integers, and zeros with a few ones, have sums so exact that one dropped term shows. It
+applies when the reference has a sum, a mean, a norm, a scan, a matmul or a convolution. A crash on the long sum is left
+to CMP-03, if that gate runs.
 
 ```python
 carry = (carry + tl.sum(x, 0)).to(tl.float16)    # fails
