@@ -1,4 +1,8 @@
 import pytest
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
 
 from kernelvet.runner import stages
 
@@ -49,3 +53,32 @@ def test_only_so_many_results_are_kept(backend, monkeypatch):
     monkeypatch.setattr(stages, "_MOST_KEPT", 2)
     assert [backend.make_cubin(text, {}, 4)[-1] for text in "abcc"] == list("abcc")
     assert backend.compiled == 4
+
+
+@triton.jit
+def total(x, y, unused, n, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(y, tl.sum(tl.load(x + at, mask=at < n, other=0.0)))
+
+
+def built(aligned, block, warps):
+    signature = {"x": "*fp32", "y": "*fp32", "unused": "i32", "n": "i32", "BLOCK": "constexpr"}
+    source = ASTSource(total, signature, {"BLOCK": block}, {(at,): [["tt.divisibility", 16]] for at in aligned})
+    kernel = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": warps})
+    return kernel.asm["llir"], kernel.asm["cubin"], kernel.metadata
+
+
+@pytest.mark.parametrize(("most_kept", "optimised"), [(256, 4), (0, 6)])
+def test_triton_builds_the_same_bytes_though_known_code_is_not_optimised_again(
+    monkeypatch, tmp_path, most_kept, optimised
+):
+    variants = [((), 512, 4), ((0, 3), 512, 4), ((2,), 512, 4), ((0, 2, 3), 512, 4), ((), 256, 4), ((), 512, 8)]
+    for name, value in dict(CACHE_DIR=str(tmp_path), ALWAYS_COMPILE="1", DISABLE_LINE_INFO="1").items():
+        monkeypatch.setenv(f"TRITON_{name}", value)
+    usual, calls, optimise = [built(*variant) for variant in variants], [], stages.llvm.optimize_module
+    monkeypatch.setattr(stages.llvm, "optimize_module", lambda *args: calls.append(optimise(*args)))
+    monkeypatch.setattr(stages.CUDABackend, "make_llir", stages.CUDABackend.make_llir)
+    monkeypatch.setattr(stages, "_MOST_KEPT", most_kept)
+    stages.reuse_optimised()
+    assert [built(*variant) for variant in variants] == usual
+    assert len(calls) == optimised

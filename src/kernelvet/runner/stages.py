@@ -1,11 +1,13 @@
-"""Sparing Triton's last two compile stages where another specialisation of a kernel came to the same code."""
+"""Sparing Triton's last compile stages where another specialisation of a kernel came to the same code."""
 
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
+from triton._C.libtriton import llvm
 from triton.backends.nvidia.compiler import CUDABackend
 
 _MOST_KEPT = 256
@@ -30,3 +32,29 @@ def _reused(stage: Callable[..., Any]) -> Callable[..., Any]:
         return results[key][0]
 
     return reusing
+
+
+def reuse_optimised() -> None:
+    """LLVM's optimiser runs at the end of `make_llir`, so only there does it show that the code is known."""
+    lower, optimise = CUDABackend.make_llir, llvm.optimize_module
+    results: dict[tuple[str, ...], Any] = {}
+    call = threading.local()
+
+    def unless_known(module: Any, *args: Any, **kwargs: Any) -> None:
+        if key := getattr(call, "key", None):
+            call.key = (*key, str(module), repr((args, kwargs)))
+        if not key or call.key not in results:
+            optimise(module, *args, **kwargs)
+
+    @functools.wraps(lower)
+    def reusing(backend: Any, module: Any, metadata: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        call.key = options = (repr((args, kwargs)),)
+        try:
+            text = lower(backend, module, metadata, *args, **kwargs)
+            if call.key != options and len(results) < _MOST_KEPT:
+                results.setdefault(call.key, text)
+            return results.get(call.key, text)
+        finally:
+            call.key = None
+
+    CUDABackend.make_llir, llvm.optimize_module = reusing, unless_known

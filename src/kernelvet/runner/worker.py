@@ -111,6 +111,7 @@ class _Worker:
             waiting.STREAMS.one = setup["one_stream"]
             context.start(setup["one_stream"])
             stages.reuse_results()
+            stages.reuse_optimised()
             triton.runtime.driver.active.get_current_target()  # If Triton cannot start, no kernel is to blame.
             if not os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING"):  # Only compute-sanitizer reads the lines.
                 os.environ.setdefault("TRITON_DISABLE_LINE_INFO", "1")
