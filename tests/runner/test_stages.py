@@ -76,7 +76,7 @@ def test_triton_builds_the_same_bytes_though_known_code_is_not_optimised_again(
     for name, value in dict(CACHE_DIR=str(tmp_path), ALWAYS_COMPILE="1", DISABLE_LINE_INFO="1").items():
         monkeypatch.setenv(f"TRITON_{name}", value)
     usual, calls, optimise = [built(*variant) for variant in variants], [], stages.llvm.optimize_module
-    monkeypatch.setattr(stages.llvm, "optimize_module", lambda *args: calls.append(optimise(*args)))
+    monkeypatch.setattr(stages.llvm, "optimize_module", lambda *args, **named: calls.append(optimise(*args, **named)))
     monkeypatch.setattr(stages.CUDABackend, "make_llir", stages.CUDABackend.make_llir)
     monkeypatch.setattr(stages, "_MOST_KEPT", most_kept)
     stages.reuse_optimised()
