@@ -182,7 +182,7 @@ def test_verdicts_are_rerun_by_their_scripts(tmp_path):
     entries = json.loads((tmp_path / "defences/sample.json").read_text())["entries"]
     assert [(e["id"], e["script"], e["verdict_again"]) for e in entries] == [
         ("drops NaN", "reproduced", "fragile"),
-        ("idle", "no script", "broken"),
+        ("idle", "reproduced", "broken"),
         ("right", "reproduced", "pass"),
     ]
     told = []
@@ -220,6 +220,6 @@ def test_only_a_huge_script_holds_room_while_it_runs(tmp_path, monkeypatch, gate
     finding = Finding(gate=gate, severity="fragile", message="", input="x", saved=str(tmp_path))
     report = SimpleNamespace(gates={gate: SimpleNamespace(status="fail", findings=[finding])})
     result = sample_judging._a_failure(
-        {"gate": gate, "finding": {"input": "x"}}, Settings(device="cuda", seed=0, gates=(gate,)), report
+        None, {"gate": gate, "finding": {"input": "x"}}, Settings(device="cuda", seed=0, gates=(gate,)), report
     )
     assert result["waits"] == claimed and not neighbour_waits()["waits"]

@@ -6,12 +6,15 @@ The files `show_*.py` are never imported. Each holds definitions that join those
 from __future__ import annotations
 
 import ast
+import functools
 import re
 from collections.abc import Iterator, Mapping
 from importlib import resources
-from typing import Any
+from typing import Any, Literal
 
 from kernelvet.counterexample.record import Fault, Run
+
+Shown = Literal["pass", "build", "own_kernel", "every_call"]
 
 _OPTIONAL = re.compile(r"(run|fault)\['(\w+)'\]( is not None)?")
 _TYPING_NOTE = re.compile(r" +# type: ignore.*")
@@ -29,12 +32,11 @@ def script_for(run: Run, fault: Fault) -> str:
     return _pruned(text, {"run": vars(run), "fault": vars(fault)})
 
 
-def script_for_a_pass(triton: bool) -> str:
-    """It compares the two models, and reads the candidate's `entry` from a `verdict.json` beside it."""
-    part = _read("show_pass.py")
-    text = _DOCSTRING.sub(lambda _: f'"""{ast.get_docstring(ast.parse(part), False)}"""', _read("show.py"))
-    text = _pruned(_joined(text, part), {"run": {}, "fault": {"triton": triton}})
-    return text.replace('if fault["triton"]:\n        ', "")
+def script_on_own_inputs(shows: Shown, triton: bool) -> str:
+    """It stores no input, and reads the candidate's `entry` from a `verdict.json` beside it."""
+    parts = [_read(f"show_{name}.py") for name in ("task", "launches", shows)]
+    text = _DOCSTRING.sub(lambda _: f'"""{ast.get_docstring(ast.parse(parts[-1]), False)}"""', _read("show.py"))
+    return _pruned(functools.reduce(_joined, parts, text), {"run": {}, "fault": {"triton": triton}})
 
 
 def _read(name: str) -> str:

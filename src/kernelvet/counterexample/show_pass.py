@@ -6,68 +6,16 @@ Exit status: 0 they agree to 1% under three seeds, 1 they do not, 3 the run went
 Without a GPU, Triton's own interpreter runs the kernels.
 """
 
-import json
-import sys
-from typing import Any
-
-import torch
-from torch.utils._pytree import tree_map_only
-
-from kernelvet.counterexample.show import DEVICE, HERE, fault, load, mend_interpreter, returned, seed, settings
-
-
-def read_case() -> Any:
-    return {"settings": json.loads((HERE / "verdict.json").read_bytes()), "run": {"calls": []}, "fault": {}}
-
-
-def output_of(model: Any, inputs: Any, number: int) -> dict[str, Any]:
-    seed(number)
-    with torch.no_grad():
-        outputs = returned(model(*tree_map_only(torch.Tensor, lambda tensor: tensor.to(DEVICE, copy=True), inputs)))
-    return {key: tensor.cpu() for key, tensor in outputs.items()}
-
-
-def differ(got: dict[str, Any], own: dict[str, Any]) -> bool:
-    forms = [{key: (tuple(t.shape), t.dtype) for key, t in outputs.items()} for outputs in (got, own)]
-    if forms[0] != forms[1]:
-        print(f"got        {forms[0]}\nreference  {forms[1]}")
-        return True
-    wrong = 0
-    for key in own:
-        a, b = (torch.view_as_real(t).double() if t.is_complex() else t.double() for t in (got[key], own[key]))
-        size = float(b.nan_to_num(0, 0, 0).square().mean().sqrt().nan_to_num(0))
-        share = 1e-2 if own[key].is_floating_point() or own[key].is_complex() else 0.0
-        far = int((~torch.isclose(a, b, share, share * size, equal_nan=True)).sum())
-        worst = float((a - b).abs().nan_to_num(0).max()) if b.numel() else 0.0
-        print(f"{key}: {far} of {b.numel()} elements differ; largest error {worst:.3g}, root mean square {size:.3g}")
-        wrong += far
-    return wrong > 0
+from kernelvet.counterexample.show_task import differ, drawn, has_dropout, loaded, models_of, output_of
 
 
 def main() -> int:
-    print(f"device     {DEVICE}", flush=True)
-    if fault["triton"]:
-        mend_interpreter()
-    kinds = [load(HERE / "reference.py", "Model")]
-    task = sys.modules["stored_Model"]
-    kinds.append(load(HERE / "candidate.py", settings["entry"]))
-    status = 0
+    kinds, status = loaded(), 0
     for number in (1, 2, 3):
-        models = []
-        for kind in kinds:
-            seed(number)
-            args = list(getattr(task, "get_init_inputs", list)() or [])
-            paired = len(args) == 2 and isinstance(args[0], list | tuple) and isinstance(args[1], dict)
-            model = kind(*args[0], **args[1]) if paired else kind(*args)
-            models.append(model.to(DEVICE) if isinstance(model, torch.nn.Module) else model)
-        modules = [model for model in models if isinstance(model, torch.nn.Module)]
-        if len(modules) == 2:  # The constructors may draw the same weights in another order.
-            theirs = {name: tensor.shape for name, tensor in modules[1].state_dict().items()}
-            if theirs == {name: tensor.shape for name, tensor in modules[0].state_dict().items()}:
-                modules[1].load_state_dict(modules[0].state_dict())
-        inputs = task.get_inputs()
+        models = models_of(kinds, number)
+        inputs = drawn()
         own, got = (output_of(model, inputs, number) for model in models)
-        if (wrong := differ(got, own)) and any("Dropout" in type(m).__name__ for m in modules and modules[0].modules()):
+        if (wrong := differ(got, own)) and has_dropout(models[0]):
             print("dropout may draw other numbers, so again in eval mode")
             own, got = (output_of(model.eval(), inputs, number) for model in models)
             wrong = differ(got, own)

@@ -20,7 +20,7 @@ from kernelvet.audit.item import Item, Settings
 from kernelvet.audit.judging import Crowded, prepare_worker
 from kernelvet.checking import check
 from kernelvet.counterexample.record import CANDIDATE, RECORD, REFERENCE, SCRIPT, TENSORS
-from kernelvet.counterexample.script import script_for_a_pass
+from kernelvet.counterexample.script import Shown, script_on_own_inputs
 from kernelvet.errors import KernelvetError
 from kernelvet.hardware import largest_huge_probe
 from kernelvet.judge.locks import locks_on
@@ -33,6 +33,7 @@ __all__ = ["Crowded", "judge", "prepare_worker"]
 _MOST_BYTES = 40 * 2**20  # of tensors that are kept; a worker's answer is limited
 _SECONDS_TO_BUILD = 660.0
 _HUGE_GATE = "MEM-05"
+_ON_OWN_INPUTS: dict[str, Shown] = {"INT-01": "own_kernel", "INT-02": "every_call"}  # No stored input shows these.
 _ENDINGS = {0: "the script shows no fault", 1: "the script shows a difference"}
 _NO_ROOM = ("out of memory", CROWDED, "ALLOC_FAILED")
 
@@ -55,7 +56,7 @@ def judge(item: Item, settings: Settings, entry: Entry, alone: bool) -> dict[str
                 report = run(seed=settings.seed, gates=entry["gates"], save=temporary, shrink=0)
         except KernelvetError as error:
             return {"error": str(error)}
-        result = _a_pass(item, settings, report, Path(temporary)) if passed else _a_failure(entry, settings, report)
+        result = _a_pass(item, settings, report) if passed else _a_failure(item, entry, settings, report)
     said = [result["why"], result["output"], *(line for gate in report.gates.values() for line in gate.not_tried)]
     shown = result["script"] == "reproduced" and report.verdict != "inconclusive"
     if not (shown or alone) and settings.device == "cuda" and any(words in text for text in said for words in _NO_ROOM):
@@ -70,7 +71,7 @@ def _sources(item: Item) -> tuple[str, str]:
     return f"{item.reference}\n", f"{item.candidate}\n"
 
 
-def _a_failure(entry: Entry, settings: Settings, report: Report) -> dict[str, Any]:
+def _a_failure(item: Item, entry: Entry, settings: Settings, report: Report) -> dict[str, Any]:
     gate = report.gates[entry["gate"]]
     if gate.status != "fail":
         why = "; ".join([f"the gate's status was now {gate.status}", *gate.not_tried[:3]])
@@ -78,7 +79,9 @@ def _a_failure(entry: Entry, settings: Settings, report: Report) -> dict[str, An
     finding = gravest_first(gate.findings)[0]
     result: dict[str, Any] = {"findings": [dataclasses.asdict(finding) | {"saved": None, "replay": None}], "output": ""}
     if not finding.saved or not Path(finding.saved, SCRIPT).exists():
-        return result | {"script": "no script", "why": finding.smallest or "the candidate does not build"}
+        if shows := _ON_OWN_INPUTS.get(finding.gate) if finding.input else "build":
+            return result | _on_own_inputs(shows, item, settings)
+        return result | {"script": "no script", "why": finding.smallest}
     with _room_for_the_script(finding.gate, settings.device):
         result |= _ran(Path(finding.saved), settings, expected=1)
     if finding.input != entry["finding"]["input"]:
@@ -98,17 +101,22 @@ def _room_for_the_script(gate: str, device: str) -> Iterator[None]:
             yield
 
 
-def _a_pass(item: Item, settings: Settings, report: Report, folder: Path) -> dict[str, Any]:
+def _on_own_inputs(shows: Shown, item: Item, settings: Settings) -> dict[str, Any]:
     candidate = extract_code(item.candidate, item.entry)
-    for name, text in (
-        (REFERENCE, extract_code(item.reference, "Model")),
-        (CANDIDATE, candidate),
-        (SCRIPT, script_for_a_pass("triton" in candidate)),
-        ("verdict.json", json.dumps({"entry": item.entry})),
-    ):
-        (folder / name).write_text(text, "utf-8", "replace")
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in (
+            (REFERENCE, extract_code(item.reference, "Model")),
+            (CANDIDATE, candidate),
+            (SCRIPT, script_on_own_inputs(shows, "triton" in candidate)),
+            ("verdict.json", json.dumps({"entry": item.entry})),
+        ):
+            Path(folder, name).write_text(text, "utf-8", "replace")
+        return _ran(Path(folder), settings, expected=int(shows != "pass"))
+
+
+def _a_pass(item: Item, settings: Settings, report: Report) -> dict[str, Any]:
     findings = [dataclasses.asdict(finding) for finding in report.findings if finding.severity != "note"]
-    result = _ran(folder, settings, expected=0)
+    result = _on_own_inputs("pass", item, settings)
     return result | {"findings": findings, "why": "; ".join(filter(None, [result["why"], report.reason]))}
 
 

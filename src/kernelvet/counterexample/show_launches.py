@@ -1,0 +1,92 @@
+"""The scripts' part that watches what the candidate's own kernels write. It shares no code with the gates."""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kernelvet.counterexample.show import fault, leaves
+
+
+def tensors_of(value: Any) -> list[torch.Tensor]:
+    return [leaf.detach() for leaf in leaves(value, "").values() if torch.is_tensor(leaf) and leaf.numel()]
+
+
+def memory_of(value: Any) -> dict[int, torch.Tensor]:
+    """Each tensor's whole storage, by its address."""
+    flats = [tensor.new_zeros(0).set_(tensor.untyped_storage()) for tensor in tensors_of(value)]
+    return {flat.data_ptr(): flat for flat in flats}
+
+
+class ByPyTorch(TorchDispatchMode):
+    """What PyTorch writes inside an extension is not the extension's work."""
+
+    def __init__(self, before: dict[int, torch.Tensor]) -> None:
+        super().__init__()
+        self.before = before
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = func(*args, **(kwargs or {}))
+        self.before.update({} if func.is_view else {at: flat.clone() for at, flat in memory_of(out).items()})
+        return out
+
+
+class Launches:
+    """Make it before the candidate is loaded. While `on_write` is set, it hears of each write."""
+
+    def __init__(self) -> None:
+        from torch.utils import cpp_extension
+
+        self.finished = 0
+        self.on_write: Any = None
+        torch.use_deterministic_algorithms(True, warn_only=True)  # Fresh memory then holds NaN, so every write shows.
+        for name in ("load", "load_inline"):
+            setattr(cpp_extension, name, self.building(getattr(cpp_extension, name)))
+        if fault["triton"]:
+            from triton.runtime.jit import KernelInterface
+
+            with_grid = KernelInterface.__getitem__
+            KernelInterface.__getitem__ = lambda kernel, grid: self.watched(with_grid(kernel, grid), False)
+
+    def building(self, build: Any) -> Any:
+        def built(*args: Any, **kwargs: Any) -> Any:
+            library = build(*args, **kwargs)
+            for name, function in list(getattr(library, "__dict__", {}).items()):
+                if type(function) is type(len):
+                    setattr(library, name, self.watched(function, True))
+            return library
+
+        return built
+
+    def watched(self, function: Any, extension: bool) -> Any:
+        def once(*args: Any, **kwargs: Any) -> Any:
+            """The result, and each storage that was written, with where."""
+            before = {at: flat.clone() for at, flat in memory_of([args, kwargs]).items()}
+            with ByPyTorch(before) if extension else torch.no_grad():
+                result = function(*args, **kwargs)
+            now = memory_of([args, kwargs, result])
+            old = {at: before.get(at, torch.zeros_like(flat)).view(flat.dtype) for at, flat in now.items()}
+            changed = {at: (flat != old[at]) & ((flat == flat) | (old[at] == old[at])) for at, flat in now.items()}
+            return result, [(now[at], where) for at, where in changed.items() if where.any()]
+
+        def launch(*args: Any, **kwargs: Any) -> Any:
+            if not self.on_write:
+                return function(*args, **kwargs)
+            given = [(flat, flat.clone()) for flat in memory_of([args, kwargs]).values()]
+            result, writes = once(*args, **kwargs)
+            self.finished += 1
+            self.on_write(writes, given, lambda: once(*args, **kwargs)[1])
+            return result
+
+        return launch
+
+
+def spoil(writes: Any, *_: Any) -> None:
+    """Integers may be indices, and stay in range."""
+    for flat, where in writes:
+        values = flat[where]
+        if values.is_floating_point():
+            values = values.float().nan_to_num(0, 0, 0)
+            flat[where] = (-values.roll(1) + (values.abs().mean() + 1) / 2).clamp(-6e4, 6e4).to(flat.dtype)
+        else:
+            flat[where] = (values == 0).to(flat.dtype)
