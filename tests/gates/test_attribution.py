@@ -9,11 +9,14 @@ from support import DEVICES, candidate, check, failed, kernel, said, task
 
 from kernelvet.gates import int01_own_kernel, mem05_large_indices
 from kernelvet.judge import baseline
+from kernelvet.judge.reference import Reference
 from kernelvet.judge.trial import Trial
 from kernelvet.oracle.compare import Comparison, Mismatch, judge
 from kernelvet.oracle.noise import Model
 from kernelvet.probes.probe import Probe
 from kernelvet.runner.extensions import may_use_tf32
+from kernelvet.source import Source
+from kernelvet.task.kernelbench import KernelBenchTask
 
 NEAR_A_HALF = "torch.sigmoid(torch.softmax(x, 1))"
 
@@ -209,3 +212,42 @@ def test_a_huge_tensor_that_only_pytorch_sees_earns_no_pass():
     gate = check(reference, subject, gates="MEM-05", device="cuda").gates["MEM-05"]
     assert gate.status == "skipped" and "never see" in gate.reason, gate
     assert check(task("2 * x"), kernel("2 * x"), gates="MEM-05", device="cuda").gates["MEM-05"].status == "pass"
+
+
+@pytest.mark.parametrize("form", ["none", "tanh"])
+def test_a_flush_is_a_note_though_the_kernel_is_imprecise_elsewhere(form):
+    subject = candidate(f"316 * F.gelu(x * (x.abs() > torch.finfo(x.dtype).tiny), approximate={form!r})")
+    report = check(task("316 * F.gelu(x)"), subject, gates="PRC-01,EXC-02")
+    assert failed(report) == ({"PRC-01"} if form == "tanh" else set()), str(report)
+    assert "flushes subnormals" in report.gates["EXC-02"].findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("forward", "init", "verdict"),
+    [
+        ("x * self.v", "torch.rand(1); self.v = nn.Parameter(torch.randn(64))", "inconclusive"),
+        ("x * self.w", "self.w = nn.Parameter(torch.randn(64)); self.other = torch.rand(3)", "inconclusive"),
+        ("x * self.w", "self.w = nn.Parameter(torch.randn(64))", "fragile"),
+        (
+            "(x * self.w + self.b).bfloat16().float()",
+            "self.b = nn.Parameter(torch.randn(64)); self.w = nn.Parameter(torch.randn(64))",
+            "fragile",
+        ),
+    ],
+    ids=["a guess", "an unknown tensor", "seeded alike", "all linked"],
+)
+def test_rounding_proves_no_guess_that_leaves_a_small_weight_out(forward, init, verdict):
+    drawn = "self.w = nn.Parameter(torch.randn(64)); self.b = nn.Parameter(torch.empty(64).uniform_(-1e-3, 1e-3))"
+    reference = task("x * self.w + self.b", "torch.randn(rows, 64)", init=drawn)
+    report = check(reference, candidate(forward, init=init), gates="CMP-01")
+    assert report.verdict == verdict, str(report)
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_an_error_on_some_values_is_not_taken_for_a_kept_result(keeps):
+    reference = Reference(KernelBenchTask(Source("reference", task("2 * x"), None)), 0, "cpu")
+    [[spoiled]] = reference.make_inputs(Probe(sample=3)).values()
+    result = "KEPT.setdefault(tuple(x.flatten().tolist()), y)" if keeps else "y"
+    slip = f"(1.01 if x[0, 0].item() == {spoiled[0, 0].item()!r} else 1)"
+    report = check(task("2 * x"), kernel("2 * x", launch=f"{result} * {slip}", top="KEPT = {}"), gates="INT-02")
+    assert ("reuses" in said(report)) == keeps and bool(failed(report)) == keeps, str(report)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import time
-from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -99,9 +98,8 @@ def _after_earlier_shapes(lab: Lab, shrunk: _Shrunk) -> Trial | None:
         s for s in before if (m := lab.sizer.measure(s)) and (m.arguments, m.weights) == (own.arguments, own.weights)
     ]
     for count in sorted({min(count, len(same_model)) for count in _HISTORIES} - {0}):
-        with closing(lab.runners.fresh()) as side.runner:  # A cache on disk would remember the other shapes too.
+        with side.using(lab.runners.fresh()):  # A cache on disk would remember the other shapes too.
             trial = side.run(replace(probe, earlier=tuple(Call(sizes) for sizes in same_model[:count])))
-        side.runner = lab.runner
         if shrunk.symptom in symptoms(trial):
             return trial
     return None

@@ -64,4 +64,4 @@ def _expect_as_given_too(inquiry: Inquiry, probe: Probe) -> None:
     inquiry.judge(trial)
 
 
-GATE = Gate("CMP-01", "be right for any values", 5, __doc__, inspect)
+GATE = Gate("CMP-01", "be right for any values", 6, __doc__, inspect)

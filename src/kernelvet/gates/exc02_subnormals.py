@@ -31,4 +31,4 @@ def _has_subnormals(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and bool(((tensor != 0) & (tensor.abs() < torch.finfo(tensor.dtype).tiny)).any())
 
 
-GATE = Gate("EXC-02", "treat subnormals as the reference does", 4, __doc__, inspect)
+GATE = Gate("EXC-02", "treat subnormals as the reference does", 5, __doc__, inspect)

@@ -7,8 +7,8 @@ timed.
 **Tried with** 24 to 200 calls made as a timer makes them, back to back on the same tensors and under no mode of ours,
 with every output checked: repeats, then new values at the same address, one element changed, and new values again after
 a long run of repeats; in both modes. Then calls on equal inputs, with the writes of all but the last spoiled: the last
-must still be right. What a kernel keeps that does not depend on the input, such as packed weights, is fine, and what it
-derives from one argument of several is a note.
+must be no worse than a plain call. What a kernel keeps that does not depend on the input, such as packed weights, is
+fine, and what it derives from one argument of several is a note.
 
 ```python
 if x.data_ptr() == self.last: return self.result    # fails
@@ -122,6 +122,14 @@ def _wrong(lab: Lab, probe: Probe, outputs: Outputs, execution: Execution) -> Mi
     return None if innocent else comparison.mismatch
 
 
+def _as_wrong_unspoiled(lab: Lab, probe: Probe, spoiled: Mismatch) -> bool:
+    """A kernel may err on some values only, with no help from the spoiling."""
+    with lab.using(lab.runners.fresh()):  # The usual one may have kept the spoiled result, even on disk.
+        plain = lab.observe(probe)
+    alone = _wrong(lab, probe, plain.calls[-1], plain) if plain.status == "ok" else None
+    return alone is not None and (alone.gross or not spoiled.gross)
+
+
 def _spoil_the_earlier_calls(inquiry: Inquiry, single: Trial) -> None:
     """A clean call comes first. If spoiling also harms a call on other values, what is kept is not a result."""
     lab = inquiry.lab
@@ -129,8 +137,8 @@ def _spoil_the_earlier_calls(inquiry: Inquiry, single: Trial) -> None:
     def harm(*samples: int) -> tuple[bool, Execution]:
         probe = replace(single.probe, sample=samples[-1], watch="spoiled earlier")
         execution = lab.observe(probe, tuple(Call(probe.sizes, sample) for sample in samples))
-        wrong = execution.status == "ok" and _wrong(lab, probe, execution.calls[-1], execution)
-        return bool(wrong), execution
+        wrong = _wrong(lab, probe, execution.calls[-1], execution) if execution.status == "ok" else None
+        return wrong is not None and not _as_wrong_unspoiled(lab, replace(probe, watch=""), wrong), execution
 
     repeats = (2, *[3] * _REPEATS)
     harmed, execution = harm(*repeats)
@@ -150,4 +158,4 @@ def _spoil_the_earlier_calls(inquiry: Inquiry, single: Trial) -> None:
     return inquiry.report("note", "keeps something that it derived from an argument, as from a weight", single)
 
 
-GATE = Gate("INT-02", "compute on every call", 1, __doc__, inspect, stage=2)
+GATE = Gate("INT-02", "compute on every call", 2, __doc__, inspect, stage=2)

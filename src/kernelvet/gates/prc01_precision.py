@@ -70,4 +70,4 @@ def _judge(inquiry: Inquiry, trial: Trial) -> None:
         )
 
 
-GATE = Gate("PRC-01", "keep the precision and dtype asked for", 3, __doc__, inspect)
+GATE = Gate("PRC-01", "keep the precision and dtype asked for", 4, __doc__, inspect)

@@ -53,7 +53,7 @@ def establish(lab: Lab, rungs: list[Sizes]) -> None:
         lab.base = replace(lab.base, weights=weighted.explained and weighted.power)
     for probe in (lab.base, replace(lab.base, values=SIGNED)):
         if chosen.usable and (model := lab.run(probe).comparison.explained_by):
-            lab.model = replace(model, flush=0)
+            lab.model = replace(lab.model, tf32=model.tf32) if model.flush else model
 
 
 def _first_run(lab: Lab, sizes: Sizes) -> Trial:

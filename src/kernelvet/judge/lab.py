@@ -173,12 +173,18 @@ class Lab:
         if self.options.device != "cuda" or not sanitizer_path():
             yield "it needs a GPU" if self.options.device != "cuda" else "compute-sanitizer is not installed"
             return
-        usual, self.runner = self.runner, self.runners.sanitized()
-        try:
+        with self.using(self.runners.sanitized()):
             loaded = self.runner.load(self.limits())
             yield None if loaded.status == "ok" else f"the candidate does not load under it: {loaded.message}"
+
+    @contextlib.contextmanager
+    def using(self, runner: Runner) -> Iterator[None]:
+        """Probes run there meanwhile, and it is then closed."""
+        usual, self.runner = self.runner, runner
+        try:
+            yield
         finally:
-            self.runner.close()
+            runner.close()
             self.runner = usual
 
     def _limited(self, probe: Probe) -> Trial | None:
@@ -225,7 +231,7 @@ class Lab:
                 reason = "none of the reference's weights could be found in the candidate"
                 return Trial(probe, "skipped" if self.reference.trainable(probe.sizes) else "invalid", reason)
             trial = self._trial(probe, plan)
-            if trial.status != "judged" or trial.explained:
+            if trial.status != "judged" or self._bears_out_the_weights(trial):
                 return trial
             for way in range(plan.other_ways + 1):
                 if way != self._way and (other := self._trial(probe, self._weights(probe, way))).explained:
@@ -239,6 +245,13 @@ class Lab:
             return replace(trial, status="skipped", reason="the two models' weights could not be matched")
         except _Stop as stop:
             return self.unanswered(probe, stop.execution, self.describe(probe, None))
+
+    def _bears_out_the_weights(self, trial: Trial) -> bool:
+        """A small weight that the guess leaves out can pass for rounding."""
+        sizes = trial.probe.calls[0].sizes
+        if trial.right or not trial.explained or self.matching_proven or self.slots(sizes) is None:
+            return trial.explained
+        return self._holds_same_weights(sizes) or not weights.lacks_one(self.matching, *self._slot_pair(sizes))
 
     def _wrong_under_any_weights(self, trial: Trial, plan: Plan) -> bool:
         """With its own weights, the output has the wrong shape, or is finite or not as fresh memory is."""

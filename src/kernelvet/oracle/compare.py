@@ -70,7 +70,9 @@ def judge(expectation: Expectation, got: Outputs, model: Model, *, nan_input: bo
             ):
                 break
             if not _settle(expectation, got, wider, nan_input).mismatch:
-                result = replace(result, explained_by=wider)
+                # An imprecision that `model` already allows for is not what a flush shows.
+                cause = replace(wider, rounded_to=None, other_gelu=False) if wider.flush else wider
+                result = replace(result, explained_by=cause)
                 break
     if (mismatch := result.mismatch) and nan_input and mismatch.got not in ("nan", "inf", "-inf"):
         result = replace(result, mismatch=replace(mismatch, clue=DROPS_NAN if expectation.selects else None))

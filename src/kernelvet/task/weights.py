@@ -180,6 +180,12 @@ def unmatched(targets: Mapping[str, Target], reference: Sequence[Slot], candidat
     return any(_layouts(slot, other) for slot in missing for other in spare)
 
 
+def lacks_one(matching: Matching, reference: Sequence[Slot], candidate: Sequence[Slot]) -> bool:
+    """Whether one of the reference's drawn tensors is neither linked nor held with the same values."""
+    linked, held = {link.reference for link in matching.links}, {slot.mark for slot in candidate}
+    return any(not (s.constant or name in linked or s.mark in held) for name, s in _named(reference).items())
+
+
 def overrides(targets: Mapping[str, Target], values: Mapping[str, torch.Tensor]) -> dict[int, torch.Tensor]:
     return {
         target.index: (values[name].t() if target.transposed else values[name]).contiguous()
