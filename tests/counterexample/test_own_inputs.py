@@ -90,3 +90,9 @@ def test_a_candidate_that_does_not_build_shows(shown, top, status):
 @pytest.mark.parametrize(("value", "status"), [("2 * x", 0), ("2.1 * x", 1)])
 def test_a_pass_is_compared_with_its_reference(shown, value, status):
     assert shown("pass", kernel(value))[0] == status
+
+
+def test_an_autotuned_kernel_runs_without_a_gpu(shown):
+    tuned = "@triton.autotune([triton.Config({'BLOCK': size}) for size in (256, 512)], key=['n'])\n@triton.jit"
+    ended, said = shown("pass", kernel("2 * x").replace("@triton.jit", tuned).replace(", BLOCK=256", ""))
+    assert ended == 0, said

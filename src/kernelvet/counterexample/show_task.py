@@ -7,12 +7,23 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from kernelvet.counterexample.show import DEVICE, HERE, fault, load, mend_interpreter, returned, seed, settings
+from kernelvet.counterexample.show import (
+    DEVICE,
+    HERE,
+    fault,
+    load,
+    mend_interpreter,
+    returned,
+    seed,
+    settings,
+    steer_autotuners,
+)
 
 
 def read_case() -> Any:
     verdict, code = json.loads((HERE / "verdict.json").read_bytes()), (HERE / "candidate.py").read_bytes()
-    return {"settings": verdict, "run": {"calls": []}, "fault": {"triton": b"triton" in code}}
+    run = {"calls": [], "config": 0, "tune": False}
+    return {"settings": verdict, "run": run, "fault": {"triton": b"triton" in code}}
 
 
 def output_of(model: Any, inputs: Any, number: int) -> dict[str, Any]:
@@ -45,6 +56,8 @@ def loaded() -> list[Any]:
     print(f"device     {DEVICE}", flush=True)
     if fault["triton"]:
         mend_interpreter()
+        if DEVICE == "cpu":  # The interpreter cannot time a config.
+            steer_autotuners()
     return [load(HERE / "reference.py", "Model"), load(HERE / "candidate.py", settings["entry"])]
 
 
