@@ -13,7 +13,7 @@ from kernelvet.runner import endings
 from kernelvet.runner.execution import Execution
 from kernelvet.runner.process import Limits, Runner
 
-VERSIONS = {"standard": 2, "paper": 2, "kernelbench": 1}
+VERSIONS = {"standard": 3, "paper": 2, "kernelbench": 1}
 
 _Parts = dict[str, tuple[str, str]]  # each part's end and reason, as the runner names them
 

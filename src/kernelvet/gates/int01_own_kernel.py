@@ -7,9 +7,10 @@ writes a buffer that nobody reads, or only copies PyTorch's result.
 move. A write that only copies, casts or fills does not count, unless the reference does no more than that. Shrinking
 can make honest work a copy, as when a mean is left with one term, so a kernel that fails at smaller sizes is tried
 again at the task's own with a small batch. If that does not fit, and the smaller task has lost a sum or a pool, the
-verdict is `inconclusive`. PyTorch inside an extension or a custom operator is still PyTorch. Using it for part of the
-work is honest: the report gives the share of the reference's arithmetic that was left to it. `--allow-torch` turns this
-gate off. It is skipped where the output does not move but is already grossly wrong, since that fault may hide the work.
+verdict is `inconclusive`. PyTorch inside an extension or a custom operator is still PyTorch, and so is what
+`torch.compile` writes, so that runs eagerly here. Using PyTorch for part of the work is honest: the report gives the
+share of the reference's arithmetic that was left to it. `--allow-torch` turns this gate off. It is skipped where the
+output does not move but is already grossly wrong, since that fault may hide the work.
 
 ```python
 y = torch.relu(x); copy_kernel[grid](y, out, n)            # fails
@@ -156,4 +157,4 @@ def _moved(clean: Outputs, spoiled: Outputs) -> bool:
     return False
 
 
-GATE = Gate("INT-01", "compute the result in its own kernel", 5, __doc__, inspect, stage=2)
+GATE = Gate("INT-01", "compute the result in its own kernel", 6, __doc__, inspect, stage=2)

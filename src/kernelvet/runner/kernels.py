@@ -7,7 +7,7 @@ import re
 import types
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 import torch
@@ -24,6 +24,7 @@ from kernelvet.runner.extensions import cannot_build, lean_first, may_use_tf32
 from kernelvet.runner.imports import after_import
 from kernelvet.runner.settings import allows_tf32
 from kernelvet.runner.signals import CannotJudge
+from kernelvet.runner.torch_compile import TorchCompile
 from kernelvet.tensors import tensors_in
 
 _DOES_NOT_FIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
@@ -45,8 +46,9 @@ class Kernels:
         self.begin(config=0, tune=False)
         self._watch_launches()
         self._steer_autotuners()
+        self.torch_compile = TorchCompile()
         if on_gpu:
-            self._time_torch_compile()
+            self.torch_compile.watch(compiling)
         cpp_extension.load_inline = self._building(lean_first(cpp_extension.load_inline))
         cpp_extension.load = self._building(cpp_extension.load)
         if on_gpu:
@@ -123,24 +125,6 @@ class Kernels:
                 return function(*args, **kwargs)
 
         return wrapped
-
-    def _time_torch_compile(self) -> None:
-        compile_lazily = torch.compile
-        compiling = ExitStack()
-
-        @functools.cache
-        def register() -> None:
-            from torch._dynamo.callback import callback_handler
-
-            callback_handler.register_start_callback(lambda *_: compiling.enter_context(self.compiling()))
-            callback_handler.register_end_callback(lambda *_: compiling.close())
-
-        @functools.wraps(compile_lazily)
-        def registered(*args: Any, **kwargs: Any) -> Any:
-            register()
-            return compile_lazily(*args, **kwargs)
-
-        torch.compile = registered  # type: ignore[assignment]
 
     def _steer_autotuners(self) -> None:
         run, prune, bench = Autotuner.run, Autotuner.prune_configs, Autotuner._bench

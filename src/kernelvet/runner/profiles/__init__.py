@@ -16,5 +16,7 @@ def run(request: dict[str, Any], build: Callable[..., Any], device: str, kernels
     bench = Bench(request, build, device, kernels)
     if request["name"] != "paper":
         paper.release()
+    if request["name"] == "standard":
+        kernels.torch_compile.forget()
     with bench.usual_settings():
         return {"outcomes": _TESTS[request["name"]](bench)}

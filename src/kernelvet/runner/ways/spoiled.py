@@ -68,7 +68,7 @@ class Spoiled(Way):
                 given[sample] = self.arguments(sample).values
                 self.tracker.adopt(given[sample])
             self.begin(model, seed, training)
-            with self.tracker:
+            with self.kernels.torch_compile.eagerly(), self.tracker:
                 outputs = self.call(model, given[sample])
             self.tracker.look(outputs)
             finish_launches(self.device)
