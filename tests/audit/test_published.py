@@ -1,11 +1,12 @@
 """The rows of our own audit open, and give the figures that the docs state."""
 
+import re
 import shutil
 
 from support import ROOT
 
 from kernelvet.audit import markup, store
-from kernelvet.audit.defences import agreement
+from kernelvet.audit.defences import agreement, controls, sweep
 from kernelvet.audit.reporting.writing import write
 
 FOLDER = ROOT / "results" / "audit_h200"
@@ -27,3 +28,12 @@ def test_the_page_states_the_agreement():
 
 def test_no_kernels_source_is_published():
     assert not any(store.item(FOLDER, row) for row in store.rows(FOLDER))
+
+
+def test_the_page_states_the_controls_and_their_margin():
+    trusted = list(store.rows(FOLDER / "controls"))
+    assert f"{sum(row['verdict'] == 'pass' for row in trusted)} of {len(trusted)}, at" in PAGE
+    negative = controls.negative_controls(FOLDER)["failed"]
+    assert f"| {negative['count']} of {negative['total']}:" in PAGE
+    highest = re.search(r"a correct control is (\S+)", sweep.markdown(sweep.compute(store.rows(FOLDER), trusted)))
+    assert f"Correct controls reach {highest[1]}." in PAGE
