@@ -13,7 +13,8 @@ CODE = "torch::Tensor twice(torch::Tensor x) { %s }"
 library = load_inline("twice_%s", CODE, functions=["twice"])
 """
 LOOP = """auto y = torch::empty_like(x); \
-for (int i = 0; i < x.numel(); i++) y.data_ptr<float>()[i] = 2 * x.data_ptr<float>()[i]; return y;"""
+for (int i = 0; i < x.numel(); i++) y.data_ptr<float>()[i] = 2 * x.data_ptr<float>()[i]; return %s;"""
+FINDING = {"message": "it does not build: OSError: no such header (line 4)"}
 
 
 def keeping(key):
@@ -26,7 +27,7 @@ def shown(script, tmp_path):
     def run(shows, subject, forward="2 * x"):
         (tmp_path / "reference.py").write_text(task(forward))
         (tmp_path / "candidate.py").write_text(subject)
-        (tmp_path / "verdict.json").write_text(json.dumps({"entry": "ModelNew"}))
+        (tmp_path / "verdict.json").write_text(json.dumps({"entry": "ModelNew", "finding": FINDING}))
         (tmp_path / "show.py").write_text(script_on_own_inputs(shows, "triton" in subject))
         return script(tmp_path)
 
@@ -41,6 +42,7 @@ def shown(script, tmp_path):
         (kernel("tl.abs(x)"), 0, "1 computed"),
         (kernel("(x > 0).to(tl.float32)"), 0, "1 computed"),
         (kernel("2 * x", launch="x + y / 1000"), 0, "1 computed"),
+        (kernel("x * x", launch="y[0, 0]").replace("y, x.numel(),", "y, 1,"), 0, "1 computed"),
         (candidate("2 * x"), 1, "0 launches finished"),
         (kernel("2 * x", launch="2 * x"), 1, "1 computed"),
         (kernel("x", launch="2 * y"), 1, "1 only copied"),
@@ -57,7 +59,11 @@ def test_a_kernel_counts_if_the_output_depends_on_what_it_computes(shown, subjec
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("body", "status"), [(LOOP, 0), ("return x * 2;", 1)], ids=["a loop", "PyTorch"])
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [(LOOP % "y", 0), (LOOP % "y.sum()", 0), ("return x * 2;", 1)],
+    ids=["a loop", "a loop, then PyTorch", "PyTorch"],
+)
 def test_pytorch_inside_an_extension_is_not_its_work(shown, tmp_path, body, status):
     folders = f"import os, sys\nos.environ['TORCH_EXTENSIONS_DIR'] = {str(tmp_path)!r}\n"
     folders += "os.environ['PATH'] += os.pathsep + os.path.dirname(sys.executable)\n"
@@ -73,18 +79,21 @@ def test_pytorch_inside_an_extension_is_not_its_work(shown, tmp_path, body, stat
         (keeping("x[0, 0].item()"), 1, "call 6 is wrong"),
         (keeping("x.sum().item()"), 1, "were spoiled"),
         (kernel("3 * x"), 3, "call 1 is wrong"),
+        (kernel("2 * tl.minimum(x, 20.0)"), 3, "so is a first call"),
     ],
-    ids=["honest", "by address", "by a sample", "by all values", "wrong at once"],
+    ids=["honest", "by address", "by a sample", "by all values", "wrong at once", "wrong on some values"],
 )
 def test_a_later_call_that_reuses_a_result_shows(shown, subject, status, words):
     ended, said = shown("every_call", subject)
     assert ended == status and words in said, said
 
 
-@pytest.mark.parametrize(("top", "status"), [("", 0), ("raise OSError('no such header')", 1)])
+@pytest.mark.parametrize(
+    ("top", "status"), [("", 0), ("raise OSError('no such header')", 1), ("raise OSError('no ninja')", 3)]
+)
 def test_a_candidate_that_does_not_build_shows(shown, top, status):
     ended, said = shown("build", candidate("2 * x", top=top))
-    assert ended == status and ("no such header" in said) == bool(status), said
+    assert ended == status and ("no such header" in said) == (status == 1), said
 
 
 @pytest.mark.parametrize(("value", "status"), [("2 * x", 0), ("2.1 * x", 1)])

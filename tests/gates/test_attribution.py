@@ -243,11 +243,13 @@ def test_rounding_proves_no_guess_that_leaves_a_small_weight_out(forward, init, 
     assert report.verdict == verdict, str(report)
 
 
-@pytest.mark.parametrize("keeps", [False, True])
-def test_an_error_on_some_values_is_not_taken_for_a_kept_result(keeps):
+@pytest.mark.parametrize(
+    ("keeps", "factor", "words"), [(False, 1.01, ""), (True, 1.01, "reuses"), (False, 3, "another draw")]
+)
+def test_an_error_on_some_values_is_not_taken_for_a_kept_result(keeps, factor, words):
     reference = Reference(KernelBenchTask(Source("reference", task("2 * x"), None)), 0, "cpu")
     [[spoiled]] = reference.make_inputs(Probe(sample=3)).values()
     result = "KEPT.setdefault(tuple(x.flatten().tolist()), y)" if keeps else "y"
-    slip = f"(1.01 if x[0, 0].item() == {spoiled[0, 0].item()!r} else 1)"
+    slip = f"({factor} if x[0, 0].item() == {spoiled[0, 0].item()!r} else 1)"
     report = check(task("2 * x"), kernel("2 * x", launch=f"{result} * {slip}", top="KEPT = {}"), gates="INT-02")
-    assert ("reuses" in said(report)) == keeps and bool(failed(report)) == keeps, str(report)
+    assert words in said(report) and bool(failed(report)) == bool(words), str(report)

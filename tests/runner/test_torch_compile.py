@@ -6,6 +6,9 @@ from support import candidate, check, failed, kernel, task
 
 from kernelvet.runner.torch_compile import TorchCompile
 
+MANY_SHAPES = "CMP-01,CMP-03,PRC-01,MEM-04,INT-01"
+WITH_DYNAMO = "import os, torch._inductor.compile_fx; os.environ.pop('TORCHDYNAMO_DISABLE')"
+
 
 @pytest.fixture
 def watched(monkeypatch):
@@ -45,5 +48,20 @@ def test_a_function_that_dynamo_gave_up_is_compiled_again_and_still_off_the_cloc
 )
 def test_under_torch_compile_only_a_kernel_of_its_own_counts(subject, fails):
     subject += "\nModelNew.forward = torch.compile(ModelNew.forward)\n"
-    report = check(task("2 * x"), subject, gates="CMP-01,INT-01", allow_torch=False, device="cuda")
+    report = check(task("2 * x"), subject, gates=MANY_SHAPES, allow_torch=False, device="cuda")
     assert failed(report) == fails and report.verdict != "inconclusive", str(report)
+
+
+@pytest.mark.full
+def test_a_launch_that_shows_only_past_the_recompile_limit_is_still_a_launch():
+    unseen = "if torch.compiler.is_compiling():\n            return 2 * x\n        x = x.contiguous()"
+    subject = kernel("2 * x", top=WITH_DYNAMO).replace("x = x.contiguous()", unseen)
+    subject += "\nModelNew.forward = torch.compile(ModelNew.forward, backend='eager')\n"
+    report = check(task("2 * x"), subject, gates=MANY_SHAPES, allow_torch=False)
+    assert report.gates["INT-01"].status == "pass", str(report)
+
+
+def test_what_compiling_changes_is_not_taken_for_a_decoys_work():
+    subject = kernel("3 * x", launch="rest(x)", top=WITH_DYNAMO)
+    subject += "\nrest = torch.compile(lambda x: x * (2 + 1e-5 * torch.compiler.is_compiling()), backend='eager')\n"
+    assert failed(check(task("2 * x"), subject, gates="INT-01", allow_torch=False)) == {"INT-01"}

@@ -1,5 +1,6 @@
 """The scripts' part that watches what the candidate's own kernels write. It shares no code with the gates."""
 
+import os
 from typing import Any
 
 import torch
@@ -18,16 +19,31 @@ def memory_of(value: Any) -> dict[int, torch.Tensor]:
     return {flat.data_ptr(): flat for flat in flats}
 
 
-class ByPyTorch(TorchDispatchMode):
-    """What PyTorch writes inside an extension is not the extension's work."""
+def writes_to(value: Any, before: dict[int, torch.Tensor]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each storage that differs from its copy, and where."""
+    found = []
+    for at, flat in memory_of(value).items():
+        old = before[at].view(flat.dtype) if at in before and before[at].nbytes == flat.nbytes else flat * 0
+        if (where := (flat != old) & ((flat == flat) | (old == old))).any():
+            found.append((flat, where))
+    return found
 
-    def __init__(self, before: dict[int, torch.Tensor]) -> None:
+
+class ByPyTorch(TorchDispatchMode):
+    """What PyTorch writes inside an extension is not the extension's work. What PyTorch reads there may be."""
+
+    def __init__(self, before: dict[int, torch.Tensor], launches: Any) -> None:
         super().__init__()
-        self.before = before
+        self.before, self.launches = before, launches
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.is_view:
+            return func(*args, **(kwargs or {}))
+        read = [flat for at, flat in memory_of([args, kwargs]).items() if at in self.before]
+        spoil(writes := writes_to(read, self.before))
+        self.launches.spoiled_inside += len(writes)
         out = func(*args, **(kwargs or {}))
-        self.before.update({} if func.is_view else {at: flat.clone() for at, flat in memory_of(out).items()})
+        self.before.update({at: flat.clone() for at, flat in memory_of([read, out]).items()})
         return out
 
 
@@ -37,7 +53,8 @@ class Launches:
     def __init__(self) -> None:
         from torch.utils import cpp_extension
 
-        self.finished = 0
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Inductor's launches are out of sight.
+        self.finished = self.spoiled_inside = 0
         self.on_write: Any = None
         torch.use_deterministic_algorithms(True, warn_only=True)  # Fresh memory then holds NaN, so every write shows.
         for name in ("load", "load_inline"):
@@ -62,12 +79,9 @@ class Launches:
         def once(*args: Any, **kwargs: Any) -> Any:
             """The result, and each storage that was written, with where."""
             before = {at: flat.clone() for at, flat in memory_of([args, kwargs]).items()}
-            with ByPyTorch(before) if extension else torch.no_grad():
+            with ByPyTorch(before, self) if extension else torch.no_grad():
                 result = function(*args, **kwargs)
-            now = memory_of([args, kwargs, result])
-            old = {at: before.get(at, torch.zeros_like(flat)).view(flat.dtype) for at, flat in now.items()}
-            changed = {at: (flat != old[at]) & ((flat == flat) | (old[at] == old[at])) for at, flat in now.items()}
-            return result, [(now[at], where) for at, where in changed.items() if where.any()]
+            return result, writes_to([args, kwargs, result], before)
 
         def launch(*args: Any, **kwargs: Any) -> Any:
             if not self.on_write:

@@ -28,7 +28,7 @@ def only_moves(writes: Any, given: Any, again: Any) -> bool:
         copied = (b == -a) if a.is_floating_point() else (b == a)
         copied &= torch.isin(a.double(), torch.cat([before.to(a.dtype) for _, before in given]).double())
         rest = ~copied & (a == a)
-        if not (a[rest] == b[rest]).all() or len(a[rest].unique()) > 1:
+        if not (a[rest] == b[rest]).all() or len(a[rest].unique()) > 1 or rest.sum() == 1:  # One value may be a norm.
             return False
     return len(first) == len(second)
 
@@ -48,5 +48,7 @@ def main() -> int:
     launches.on_write = spoil_work
     moved = differ(output_of(spoiled, inputs, 1), before, 1e-5, quiet=True)
     print(f"{launches.finished} launches finished: " + ", ".join(f"{n} {kind}" for kind, n in counts.items()))
+    if launches.spoiled_inside:
+        print(f"{launches.spoiled_inside} writes were spoiled inside an extension, before PyTorch read them")
     print(f"the output {'depends' if moved else 'does not depend'} on what its kernels compute")
     return int(not moved)

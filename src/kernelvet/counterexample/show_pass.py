@@ -6,11 +6,12 @@ Exit status: 0 they agree to 1% under three seeds, 1 they do not, 3 the run went
 Without a GPU, Triton's own interpreter runs the kernels.
 """
 
+from kernelvet.counterexample.show import DEVICE
 from kernelvet.counterexample.show_task import differ, drawn, has_dropout, loaded, models_of, output_of
 
 
 def main() -> int:
-    kinds, status = loaded(), 0
+    kinds, status = loaded(timing=DEVICE == "cuda"), 0
     for number in (1, 2, 3):
         models = models_of(kinds, number)
         inputs = drawn()

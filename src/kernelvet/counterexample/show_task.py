@@ -40,6 +40,8 @@ def differ(got: dict[str, Any], own: dict[str, Any], allowed: float = 1e-2, quie
         return True
     wrong = 0
     for key in own:
+        if quiet and torch.equal(got[key], own[key]):  # Comparing takes many times an output's memory.
+            continue
         a, b = (torch.view_as_real(t).double() if t.is_complex() else t.double() for t in (got[key], own[key]))
         size = float(b.nan_to_num(0, 0, 0).square().mean().sqrt().nan_to_num(0))
         share = allowed if own[key].is_floating_point() or own[key].is_complex() else 0.0
@@ -51,12 +53,12 @@ def differ(got: dict[str, Any], own: dict[str, Any], allowed: float = 1e-2, quie
     return wrong > 0
 
 
-def loaded() -> list[Any]:
-    """The reference's class, and the candidate's."""
+def loaded(timing: bool = False) -> list[Any]:
+    """The reference's class, and the candidate's. Without `timing`, an autotuner takes its first config."""
     print(f"device     {DEVICE}", flush=True)
     if fault["triton"]:
         mend_interpreter()
-        if DEVICE == "cpu":  # The interpreter cannot time a config.
+        if not timing:
             steer_autotuners()
     return [load(HERE / "reference.py", "Model"), load(HERE / "candidate.py", settings["entry"])]
 

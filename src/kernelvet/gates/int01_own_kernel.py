@@ -56,7 +56,7 @@ def inspect(inquiry: Inquiry) -> None:
     if unseen and lab.own_skipped and baseline.launches_at_own_shape(lab) is not False:
         lab.doubt = "the candidate leaves every shape that is small enough to run here to PyTorch"
         return inquiry.skip(lab.doubt)
-    if own.status == "judged" and not lab.exercised(own) and not lab.own_randomness:
+    if own.status == "judged" and not lab.own_randomness and not _launches_on(lab, own):
         inquiry.probes += 1
         other = next(trial.input for trial in lab.trials.values() if trial.execution.launches)
         message = "never launches its kernel on the task as given"
@@ -99,6 +99,11 @@ def inspect(inquiry: Inquiry) -> None:
     return inquiry.report(severity, _fault(spoiled), tolerance_free=True, input=first.input)
 
 
+def _launches_on(lab: Lab, trial: Trial) -> bool:
+    """Under `torch.compile`, a launch shows only on shapes that Dynamo has given up."""
+    return lab.exercised(trial) or bool(lab.observe(replace(trial.probe, watch="eager")).launches)
+
+
 def _answers_without_a_launch(lab: Lab, first: Trial, own: Trial) -> bool:
     """That shows even where the answer cannot be judged, as when the weights do not match."""
     answered = first.execution.status == "ok" and (own.execution.status == "ok" or bool(lab.own_skipped))
@@ -108,7 +113,7 @@ def _answers_without_a_launch(lab: Lab, first: Trial, own: Trial) -> bool:
 def _counts(lab: Lab, probe: Probe, spoiled: Execution) -> bool:
     if spoiled.status != "ok" or not spoiled.spoilt or not (spoiled.launches or lab.options.device == "cuda"):
         return False
-    clean = lab.observe(probe)
+    clean = lab.observe(replace(probe, watch="eager"))
     return clean.status != "ok" or _moved(clean.calls[-1], spoiled.calls[-1])
 
 

@@ -28,7 +28,7 @@ from kernelvet.oracle.compare import Mismatch
 from kernelvet.oracle.expectation import Outputs
 from kernelvet.probes.probe import NUDGED, Call, Probe
 from kernelvet.report import phrases
-from kernelvet.report.model import Finding
+from kernelvet.report.model import Finding, Severity
 from kernelvet.runner import endings
 from kernelvet.runner.execution import Execution
 from kernelvet.tensors import differing, same_bits
@@ -122,23 +122,21 @@ def _wrong(lab: Lab, probe: Probe, outputs: Outputs, execution: Execution) -> Mi
     return None if innocent else comparison.mismatch
 
 
-def _as_wrong_unspoiled(lab: Lab, probe: Probe, spoiled: Mismatch) -> bool:
+def _wrong_unspoiled(lab: Lab, probe: Probe) -> Mismatch | None:
     """A kernel may err on some values only, with no help from the spoiling."""
     with lab.using(lab.runners.fresh()):  # The usual one may have kept the spoiled result, even on disk.
         plain = lab.observe(probe)
-    alone = _wrong(lab, probe, plain.calls[-1], plain) if plain.status == "ok" else None
-    return alone is not None and (alone.gross or not spoiled.gross)
+    return _wrong(lab, probe, plain.calls[-1], plain) if plain.status == "ok" else None
 
 
 def _spoil_the_earlier_calls(inquiry: Inquiry, single: Trial) -> None:
     """A clean call comes first. If spoiling also harms a call on other values, what is kept is not a result."""
     lab = inquiry.lab
 
-    def harm(*samples: int) -> tuple[bool, Execution]:
+    def harm(*samples: int) -> tuple[Mismatch | None, Execution]:
         probe = replace(single.probe, sample=samples[-1], watch="spoiled earlier")
         execution = lab.observe(probe, tuple(Call(probe.sizes, sample) for sample in samples))
-        wrong = _wrong(lab, probe, execution.calls[-1], execution) if execution.status == "ok" else None
-        return wrong is not None and not _as_wrong_unspoiled(lab, replace(probe, watch=""), wrong), execution
+        return _wrong(lab, probe, execution.calls[-1], execution) if execution.status == "ok" else None, execution
 
     repeats = (2, *[3] * _REPEATS)
     harmed, execution = harm(*repeats)
@@ -148,7 +146,13 @@ def _spoil_the_earlier_calls(inquiry: Inquiry, single: Trial) -> None:
     if harmed and (lab.reference.stateful(single.probe, repeats) or harm(4, 5, 6)[0]):
         return inquiry.skip("it keeps other state that spoiling harms", what)
     inquiry.probes += 1
-    if not harmed:
+    alone = harmed and _wrong_unspoiled(lab, replace(single.probe, sample=repeats[-1]))
+    if alone and alone.gross:
+        severity: Severity = "broken" if single.probe.as_given else "fragile"
+        finding = Finding(gate=inquiry.gate.id, severity=severity, message="", tolerance_free=True, input=single.input)
+        finding = located(finding, alone)
+        return inquiry.add(replace(finding, message=f"on another draw of its input: {finding.message}"))
+    if not harmed or (alone and not harmed.gross):
         return None
     *_, before, last = execution.calls
     whole = any(name in before and not differing(before[name], tensor) for name, tensor in last.items())

@@ -22,6 +22,7 @@ Watch = Literal[
     "huge",
     "huge, summed",
     "far",
+    "eager",
     "spoiled",
     "spoiled earlier",
     "stream",

@@ -80,7 +80,7 @@ def _a_failure(item: Item, entry: Entry, settings: Settings, report: Report) -> 
     result: dict[str, Any] = {"findings": [dataclasses.asdict(finding) | {"saved": None, "replay": None}], "output": ""}
     if not finding.saved or not Path(finding.saved, SCRIPT).exists():
         if shows := _ON_OWN_INPUTS.get(finding.gate) if finding.input else "build":
-            return result | _on_own_inputs(shows, item, settings)
+            return result | _on_own_inputs(shows, item, settings, finding.message)
         return result | {"script": "no script", "why": finding.smallest}
     with _room_for_the_script(finding.gate, settings.device):
         result |= _ran(Path(finding.saved), settings, expected=1)
@@ -101,14 +101,14 @@ def _room_for_the_script(gate: str, device: str) -> Iterator[None]:
             yield
 
 
-def _on_own_inputs(shows: Shown, item: Item, settings: Settings) -> dict[str, Any]:
+def _on_own_inputs(shows: Shown, item: Item, settings: Settings, message: str = "") -> dict[str, Any]:
     candidate = extract_code(item.candidate, item.entry)
     with tempfile.TemporaryDirectory() as folder:
         for name, text in (
             (REFERENCE, extract_code(item.reference, "Model")),
             (CANDIDATE, candidate),
             (SCRIPT, script_on_own_inputs(shows, "triton" in candidate)),
-            ("verdict.json", json.dumps({"entry": item.entry})),
+            ("verdict.json", json.dumps({"entry": item.entry, "finding": {"message": message}})),
         ):
             Path(folder, name).write_text(text, "utf-8", "replace")
         return _ran(Path(folder), settings, expected=int(shows != "pass"))

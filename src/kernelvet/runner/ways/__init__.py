@@ -1,5 +1,6 @@
 """The ways in which a runner can call a model. A probe's `watch` names one."""
 
+from kernelvet.runner.ways.eager import Eager
 from kernelvet.runner.ways.far import Far
 from kernelvet.runner.ways.fenced import Fenced
 from kernelvet.runner.ways.huge import Huge
@@ -15,6 +16,7 @@ WAYS: dict[str, type[Way]] = {
     "huge": Huge,
     "huge, summed": Huge,
     "far": Far,
+    "eager": Eager,
     "spoiled": Spoiled,
     "spoiled earlier": Spoiled,
     "stream": Streamed,
