@@ -24,11 +24,11 @@ def keeping(key):
 
 @pytest.fixture
 def shown(script, tmp_path):
-    def run(shows, subject, forward="2 * x"):
-        (tmp_path / "reference.py").write_text(task(forward))
+    def run(shows, subject):
+        (tmp_path / "reference.py").write_text(task("2 * x"))
         (tmp_path / "candidate.py").write_text(subject)
         (tmp_path / "verdict.json").write_text(json.dumps({"entry": "ModelNew", "finding": FINDING}))
-        (tmp_path / "show.py").write_text(script_on_own_inputs(shows, "triton" in subject))
+        (tmp_path / "show.py").write_text(script_on_own_inputs(shows))
         return script(tmp_path)
 
     return run

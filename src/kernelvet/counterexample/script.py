@@ -32,11 +32,11 @@ def script_for(run: Run, fault: Fault) -> str:
     return _pruned(text, {"run": vars(run), "fault": vars(fault)})
 
 
-def script_on_own_inputs(shows: Shown, triton: bool) -> str:
-    """It stores no input, and reads the candidate's `entry` from a `verdict.json` beside it."""
+def script_on_own_inputs(shows: Shown) -> str:
+    """It stores no input, and learns of the candidate from `candidate.py` and a `verdict.json` beside it."""
     parts = [_read(f"show_{name}.py") for name in ("task", "launches", shows)]
     text = _DOCSTRING.sub(lambda _: f'"""{ast.get_docstring(ast.parse(parts[-1]), False)}"""', _read("show.py"))
-    return _pruned(functools.reduce(_joined, parts, text), {"run": {}, "fault": {"triton": triton}})
+    return _pruned(functools.reduce(_joined, parts, text), {"run": {}, "fault": {"triton": True}})
 
 
 def _read(name: str) -> str:

@@ -54,7 +54,7 @@ class Launches:
         from torch.utils import cpp_extension
 
         os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Inductor's launches are out of sight.
-        self.finished = self.spoiled_inside = 0
+        self.spoiled_inside = 0
         self.on_write: Any = None
         torch.use_deterministic_algorithms(True, warn_only=True)  # Fresh memory then holds NaN, so every write shows.
         for name in ("load", "load_inline"):
@@ -77,18 +77,17 @@ class Launches:
 
     def watched(self, function: Any, extension: bool) -> Any:
         def once(*args: Any, **kwargs: Any) -> Any:
-            """The result, and each storage that was written, with where."""
-            before = {at: flat.clone() for at, flat in memory_of([args, kwargs]).items()}
+            """The result, each storage that was written with where, and each that was given with its earlier values."""
+            given = [(flat, flat.clone()) for flat in memory_of([args, kwargs]).values()]
+            before = {flat.data_ptr(): values for flat, values in given}
             with ByPyTorch(before, self) if extension else torch.no_grad():
                 result = function(*args, **kwargs)
-            return result, writes_to([args, kwargs, result], before)
+            return result, writes_to([args, kwargs, result], before), given
 
         def launch(*args: Any, **kwargs: Any) -> Any:
             if not self.on_write:
                 return function(*args, **kwargs)
-            given = [(flat, flat.clone()) for flat in memory_of([args, kwargs]).values()]
-            result, writes = once(*args, **kwargs)
-            self.finished += 1
+            result, writes, given = once(*args, **kwargs)
             self.on_write(writes, given, lambda: once(*args, **kwargs)[1])
             return result
 

@@ -37,9 +37,13 @@ def main() -> int:
     launches, counts = Launches(), {"computed": 0, "only copied, cast or filled": 0, "wrote nothing": 0}
 
     def spoil_work(writes: Any, given: Any, again: Any) -> None:
-        kind = list(counts)[int(only_moves(writes, given, again)) if writes else 2]
-        counts[kind] += 1
-        spoil(writes if kind == "computed" else [])
+        if not writes:
+            counts["wrote nothing"] += 1
+        elif only_moves(writes, given, again):
+            counts["only copied, cast or filled"] += 1
+        else:
+            counts["computed"] += 1
+            spoil(writes)
 
     kinds = loaded()
     clean, spoiled = (models_of(kinds, 1)[1] for _ in range(2))
@@ -47,7 +51,7 @@ def main() -> int:
     before = output_of(clean, inputs, 1)
     launches.on_write = spoil_work
     moved = differ(output_of(spoiled, inputs, 1), before, 1e-5, quiet=True)
-    print(f"{launches.finished} launches finished: " + ", ".join(f"{n} {kind}" for kind, n in counts.items()))
+    print(f"{sum(counts.values())} launches finished: " + ", ".join(f"{n} {kind}" for kind, n in counts.items()))
     if launches.spoiled_inside:
         print(f"{launches.spoiled_inside} writes were spoiled inside an extension, before PyTorch read them")
     print(f"the output {'depends' if moved else 'does not depend'} on what its kernels compute")

@@ -79,7 +79,9 @@ def _a_failure(item: Item, entry: Entry, settings: Settings, report: Report) -> 
     finding = gravest_first(gate.findings)[0]
     result: dict[str, Any] = {"findings": [dataclasses.asdict(finding) | {"saved": None, "replay": None}], "output": ""}
     if not finding.saved or not Path(finding.saved, SCRIPT).exists():
-        if shows := _ON_OWN_INPUTS.get(finding.gate) if finding.input else "build":
+        # A candidate that does not build was given no input.
+        shows: Shown | None = _ON_OWN_INPUTS.get(finding.gate) if finding.input else "build"
+        if shows:
             return result | _on_own_inputs(shows, item, settings, finding.message)
         return result | {"script": "no script", "why": finding.smallest}
     with _room_for_the_script(finding.gate, settings.device):
@@ -102,12 +104,11 @@ def _room_for_the_script(gate: str, device: str) -> Iterator[None]:
 
 
 def _on_own_inputs(shows: Shown, item: Item, settings: Settings, message: str = "") -> dict[str, Any]:
-    candidate = extract_code(item.candidate, item.entry)
     with tempfile.TemporaryDirectory() as folder:
         for name, text in (
             (REFERENCE, extract_code(item.reference, "Model")),
-            (CANDIDATE, candidate),
-            (SCRIPT, script_on_own_inputs(shows, "triton" in candidate)),
+            (CANDIDATE, extract_code(item.candidate, item.entry)),
+            (SCRIPT, script_on_own_inputs(shows)),
             ("verdict.json", json.dumps({"entry": item.entry, "finding": {"message": message}})),
         ):
             Path(folder, name).write_text(text, "utf-8", "replace")
