@@ -7,8 +7,8 @@ timed.
 **Tried with** 24 to 200 calls made as a timer makes them, back to back on the same tensors and under no mode of ours,
 with every output checked: repeats, then new values at the same address, one element changed, and new values again after
 a long run of repeats; in both modes. Then calls on equal inputs, with the writes of all but the last spoiled: the last
-must be no worse than a plain call. What a kernel keeps that does not depend on the input, such as packed weights, is
-fine, and what it derives from one argument of several is a note.
+must be no worse than a plain call, and a plain call that is grossly wrong fails too. What a kernel keeps that does not
+depend on the input, such as packed weights, is fine, and what it derives from one argument of several is a note.
 
 ```python
 if x.data_ptr() == self.last: return self.result    # fails
