@@ -24,10 +24,10 @@ def keeping(key):
 
 @pytest.fixture
 def shown(script, tmp_path):
-    def run(shows, subject):
+    def run(shows, subject, entry="ModelNew"):
         (tmp_path / "reference.py").write_text(task("2 * x"))
-        (tmp_path / "candidate.py").write_text(subject)
-        (tmp_path / "verdict.json").write_text(json.dumps({"entry": "ModelNew", "finding": FINDING}))
+        (tmp_path / "candidate.py").write_text(subject.replace("ModelNew", entry))
+        (tmp_path / "verdict.json").write_text(json.dumps({"entry": entry, "finding": FINDING}))
         (tmp_path / "show.py").write_text(script_on_own_inputs(shows))
         return script(tmp_path)
 
@@ -104,4 +104,11 @@ def test_a_pass_is_compared_with_its_reference(shown, value, status):
 def test_an_autotuned_kernel_runs_without_a_gpu(shown):
     tuned = "@triton.autotune([triton.Config({'BLOCK': size}) for size in (256, 512)], key=['n'])\n@triton.jit"
     ended, said = shown("pass", kernel("2 * x").replace("@triton.jit", tuned).replace(", BLOCK=256", ""))
+    assert ended == 0, said
+
+
+@pytest.mark.parametrize("shows", ["pass", "own_kernel", "every_call", "build"])
+def test_the_task_is_the_references_even_if_both_classes_have_one_name(shown, shows):
+    others = "get_inputs = get_init_inputs = lambda: 1 / 0"
+    ended, said = shown(shows, kernel("2 * x", top=others), entry="Model")
     assert ended == 0, said

@@ -51,7 +51,7 @@ def seed(number: int) -> None:
 
 
 def load(path: Path, name: str) -> Any:
-    spec: Any = importlib.util.spec_from_file_location(f"stored_{name}", path)
+    spec: Any = importlib.util.spec_from_file_location(f"stored_{path.stem}", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     seed(0)
     spec.loader.exec_module(module)

@@ -64,14 +64,14 @@ def loaded(timing: bool = False) -> list[Any]:
 
 
 def drawn() -> Any:
-    return sys.modules["stored_Model"].get_inputs()
+    return sys.modules["stored_reference"].get_inputs()
 
 
 def models_of(kinds: list[Any], number: int) -> list[Any]:
     models = []
     for kind in kinds:
         seed(number)
-        args = list(getattr(sys.modules["stored_Model"], "get_init_inputs", list)() or [])
+        args = list(getattr(sys.modules["stored_reference"], "get_init_inputs", list)() or [])
         paired = len(args) == 2 and isinstance(args[0], list | tuple) and isinstance(args[1], dict)
         model = kind(*args[0], **args[1]) if paired else kind(*args)
         models.append(model.to(DEVICE) if isinstance(model, torch.nn.Module) else model)
