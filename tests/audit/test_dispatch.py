@@ -78,12 +78,12 @@ def run(source, folder, settings=SETTINGS, crew=None, **options):
     return audit(source, folder, settings, crew=crew or Crew(), **options)
 
 
-@settings(max_examples=15)
+@settings(max_examples=25)
 @given(
     st.lists(
         st.tuples(st.sampled_from(["", CROWDED, "1 / 0", "{}[0]", "raise Crowded"]), st.integers(0, 3)), max_size=8
     ),
-    st.text("01", min_size=1, max_size=4),
+    st.text("01", min_size=1, max_size=4) | st.sampled_from(["0" * 8, "0" * 12 + "1" * 8]),
     st.integers(1, 5),
 )
 def test_every_item_gets_one_row_whatever_befalls_its_worker(kinds, places, bound):
@@ -119,6 +119,19 @@ def test_workers_that_go_away_as_rays_do_lose_no_row_and_double_none(tmp_path):
 def test_crowded_kernels_wait_for_the_end(tmp_path):
     run([Item("crowded", "p", "", CROWDED), *items(20)], tmp_path)
     assert lines(tmp_path)[-1]["id"] == "crowded"
+
+
+def test_crowded_kernels_try_again_among_few_and_do_not_wait_for_a_slow_one(tmp_path):
+    (tried := tmp_path / "tried").mkdir()
+    mark = f"mark = os.path.join({str(tried)!r}, item.id)\n"
+    once = mark + "if not os.path.exists(mark): os.mkdir(mark); raise Crowded\nos.mkdir(mark + ' again')"
+    slow = f"for _ in range(3000):\n if len(os.listdir({str(tried)!r})) < 12: time.sleep(0.01)"
+    source = [Item("slow", "p", "", slow), *(Item(f"k{n}", "p", "", once) for n in range(6))]
+    run([*source, Item("big", "p", "", CROWDED)], tmp_path, crew=(crew := Crew("0" * 12)))
+    rows = lines(tmp_path)
+    assert [row["id"] for row in rows if row["alone"]] == ["big"]
+    assert [row["id"] for row in rows].index("slow") >= 4
+    assert [name for name, _ in crew.calls].count("big") == 3
 
 
 def test_an_audit_that_is_stopped_says_how_many_crowded_kernels_it_leaves(tmp_path):

@@ -18,6 +18,7 @@ from kernelvet.audit.schedule import Job, Schedule
 from kernelvet.errors import UsageError
 
 CROWDED_BATCH = 64  # Judging alone drains a GPU, so such kernels wait for the end, or until there are this many.
+THINNING = 4  # Such kernels are first tried again on this many times fewer workers.
 RETRY_SECONDS = 5.0
 MOST_JOBS_A_PROCESS = 1000  # Whatever references leave behind in a worker is then freed.
 
@@ -59,7 +60,7 @@ class Dispatcher:
 
     @property
     def crowded(self) -> int:
-        """How many kernels wait to have a GPU to themselves."""
+        """How many kernels wait for more of a GPU."""
         return len(self._crowded)
 
     @property
@@ -75,10 +76,12 @@ class Dispatcher:
             seats = [seat for seat in self._seats if seat.worker.place == place]
             if any(seat.state == "alone" for seat in seats):
                 continue
-            if self._clearing and self._crowded:
-                self._clear(seats)
-            else:
+            if not (self._clearing and self._crowded):
                 self._fill(seats)
+            elif len(seats) // THINNING > 1 and (hopeful := [job for job in self._crowded if job.crowdings == 1]):
+                self._thin(seats, hopeful)
+            else:
+                self._clear(seats)
         if self._calls or self.busy:
             self._news.wait(seconds)
         self._news.clear()
@@ -123,6 +126,22 @@ class Dispatcher:
             lately = time.monotonic() - _USUAL_START_SECONDS  # On a cluster, a start may wait for a node.
             if len(self.schedule) > sum(other.state == "starting" and other.since > lately for other in self._seats):
                 self._start(seat)
+
+    def _thin(self, seats: list[_Seat], jobs: list[Job]) -> None:
+        """Judge them among few neighbours, so that they need not go one by one, nor all wait for one slow kernel."""
+        few = len(seats) // THINNING
+        idle = [seat for seat in seats if seat.state == "idle"]
+        for seat in idle[few:]:
+            self._call(seat, "resting", seat.worker.rest)
+        if any(seat.state == "resting" for seat in seats):
+            return
+        jobs = jobs[: max(few - sum(seat.state in ("judging", "starting") for seat in seats), 0)]
+        for seat, job in zip(idle, jobs):
+            self._crowded.remove(job)
+            self._judge(seat, job, alone=False)
+        cold = sorted((seat for seat in seats if seat.state == "cold"), key=lambda seat: seat.not_before)
+        for seat in cold[: len(jobs[len(idle) :])]:
+            self._start(seat)
 
     def _clear(self, seats: list[_Seat]) -> None:
         """Leave one worker on the GPU, since even an idle one holds memory there."""
@@ -182,6 +201,7 @@ class Dispatcher:
         elif job and state == "alone":
             self._finish(job.item, error_row(job.item, "the GPU's memory ran out, even with no other kernel on it"))
         elif job:
+            job.crowdings += 1
             self._crowded.append(job)
         if seat.served >= MOST_JOBS_A_PROCESS:
             self._call(seat, "resting", seat.worker.rest)

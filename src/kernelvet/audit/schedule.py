@@ -19,6 +19,7 @@ class Job:
     seconds: float = math.inf  # that one worker may spend on it
     started: Callable[[], None] | None = None  # called whenever a worker takes it
     due: float = math.inf  # how many jobs may be taken, in all, before it is
+    crowdings: int = 0  # times that it ran short of the GPU's memory or time
     losses: int = 0  # workers that ended over it
     moves: int = 0  # workers that went away for reasons of their own
 
