@@ -1,12 +1,14 @@
 """The rows of our own audit open, and give the figures that the docs state."""
 
+import json
 import re
 import shutil
+import statistics
 
 from support import ROOT
 
 from kernelvet.audit import markup, store
-from kernelvet.audit.defences import agreement, controls, sweep
+from kernelvet.audit.defences import agreement, controls, sample_draw, sweep
 from kernelvet.audit.reporting.writing import write
 
 FOLDER = ROOT / "results" / "audit_h200"
@@ -37,3 +39,21 @@ def test_the_page_states_the_controls_and_their_margin():
     assert f"| {negative['count']} of {negative['total']}:" in PAGE
     highest = re.search(r"a correct control is (\S+)", sweep.markdown(sweep.compute(store.rows(FOLDER), trusted)))
     assert f"Correct controls reach {highest[1]}." in PAGE
+
+
+def test_the_page_states_the_sample_and_the_rows_still_hold_its_verdicts():
+    entries = json.loads((FOLDER / "defences" / "sample.json").read_bytes())["entries"]
+    verdicts = {row["id"]: sample_draw.verdicts(row) for row in store.rows(FOLDER)}
+    assert all(entry["gate"] in verdicts[entry["id"]] for entry in entries)
+    labels = [entry["labels"]["model"]["label"] for entry in entries]
+    passes = sum(entry["gate"] == sample_draw.PASS for entry in entries)
+    assert f"{labels.count('real')} of {len(entries) - passes} failures are real" in PAGE
+    assert f"Of {passes} passes, {labels.count('miss')} are misses" in PAGE
+    assert f"{sum(entry['script'] == 'reproduced' for entry in entries)} of the {len(entries)} scripts" in PAGE
+
+
+def test_the_page_states_the_speeds():
+    rows = [json.loads(line) for line in (ROOT / "results" / "audit_speed_h200.jsonl").read_text().splitlines()]
+    for column in ("kernelvet_seconds", "paper_seconds"):
+        median = statistics.median(row[column] for row in rows if all(row.values()))
+        assert f"| {sum(bool(row[column]) for row in rows)} | {median:.1f} s |" in PAGE
