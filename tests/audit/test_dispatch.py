@@ -134,6 +134,20 @@ def test_crowded_kernels_try_again_among_few_and_do_not_wait_for_a_slow_one(tmp_
     assert [name for name, _ in crew.calls].count("big") == 3
 
 
+@pytest.mark.parametrize("count", [1, 8])
+def test_a_second_try_has_few_neighbours_though_other_work_waits(tmp_path, monkeypatch, count):
+    monkeypatch.setattr(dispatch, "CROWDED_BATCH", count)
+    mark = f"mark = os.path.join({str(tmp_path)!r}, item.id)\n"
+    once = mark + "if not os.path.exists(mark): os.mkdir(mark); raise Crowded\ntime.sleep(0.5)"
+    source = [Item(f"again{n}", "p", "", once) for n in range(count)]
+    source += [Item(f"k{n}", "p", "", "time.sleep(0.02)") for n in range(200)]
+    run(source, tmp_path / "out", crew=Crew("0" * 12))
+    rows = lines(tmp_path / "out")
+    again = [row for row in rows if row["id"].startswith("again")]
+    assert len(again) == count and rows[-1] not in again
+    assert not any(row["alone"] for row in again) and max(row["sharing"] for row in again) <= 6
+
+
 def test_an_audit_that_is_stopped_says_how_many_crowded_kernels_it_leaves(tmp_path):
     def stop_after_one(summary):
         if summary.judged:

@@ -77,7 +77,8 @@ class Dispatcher:
             if any(seat.state == "alone" for seat in seats):
                 continue
             if not (self._clearing and self._crowded):
-                self._fill(seats)
+                if not any(seat.job and seat.job.crowdings for seat in seats):  # A second try keeps its few neighbours.
+                    self._fill(seats)
             elif len(seats) // THINNING > 1 and (hopeful := [job for job in self._crowded if job.crowdings == 1]):
                 self._thin(seats, hopeful)
             else:
