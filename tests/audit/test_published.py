@@ -49,7 +49,8 @@ def test_the_page_states_the_sample_and_the_rows_still_hold_its_verdicts():
     passes = sum(entry["gate"] == sample_draw.PASS for entry in entries)
     assert f"{labels.count('real')} of {len(entries) - passes} failures are real" in PAGE
     assert f"Of {passes} passes, {labels.count('miss')} are misses" in PAGE
-    assert f"{sum(entry['script'] == 'reproduced' for entry in entries)} of the {len(entries)} scripts" in PAGE
+    shown = sum(entry["script"] == "reproduced" and entry["gate"] != sample_draw.PASS for entry in entries)
+    assert f"{shown} of the {len(entries) - passes} failures' scripts" in PAGE
 
 
 def test_the_page_states_the_speeds():
