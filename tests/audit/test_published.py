@@ -26,6 +26,8 @@ def test_the_page_states_the_reports_rates(tmp_path):
 def test_the_page_states_the_agreement():
     result = agreement.compute(store.rows(FOLDER))
     assert f"{result['agreement']['count']:,} of {result['compared']:,}" in PAGE
+    assert f"In all {len(result['disagreements'])} disagreements" in PAGE
+    assert all(entry["explanation"] != agreement.UNEXPLAINED for entry in result["disagreements"])
 
 
 def test_no_kernels_source_is_published():
@@ -55,6 +57,12 @@ def test_the_page_states_the_sample_and_the_rows_still_hold_its_verdicts():
 
 def test_the_page_states_the_speeds():
     rows = [json.loads(line) for line in (ROOT / "results" / "audit_speed_h200.jsonl").read_text().splitlines()]
+    common = [row for row in rows if all(row["kernelvet_seconds"] + row["paper_seconds"])]
+    totals = []
     for column in ("kernelvet_seconds", "paper_seconds"):
-        median = statistics.median(row[column] for row in rows if all(row.values()))
-        assert f"| {sum(bool(row[column]) for row in rows)} | {median:.1f} s |" in PAGE
+        counts = [sum(bool(row[column][run]) for row in rows) for run in (0, 1)]
+        medians = [statistics.median(row[column][run] for row in common) for run in (0, 1)]
+        totals.append(sum(counts))
+        assert "| {} and {} | {:.1f} | {:.1f} and {:.1f} s |".format(*counts, sum(counts) / 4, *medians) in PAGE
+    assert f"over the {len(common)} that all runs finished" in PAGE
+    assert f"{totals[0] / totals[1]:.2f} times the paper's rate" in PAGE
